@@ -1,0 +1,3 @@
+from isoshard.cli.app import main
+
+main()

@@ -1,0 +1,131 @@
+"""The ``isoshard`` command."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from isoshard.cli.terminal import Terminal
+from isoshard.errors import InputError, RunError
+from isoshard.training import options
+from isoshard.training.options import BATCH_TOKENS, ModelOptions, TrainOptions, default_lr
+
+app = typer.Typer(
+    help="Train transformers across many devices: any layout, any shape, the same run as one device.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
+Data = Annotated[list[Path], Argument(metavar="DATA...", help=".jsonl, .json, .parquet or .txt files.")]
+Layout = Annotated[str, Option(help="Such as tp=2 or dp=2,tp=4. auto is dp over the GPUs, or one CPU rank.")]
+Device = Annotated[options.Device | None, Option(help="Default: cuda where present.")]
+Precision = Annotated[options.Precision, Option(help="auto is bf16 where the hardware has it, else fp32.")]
+BatchTokens = Annotated[int, Option(help="A step takes the next whole documents that fit in this.")]
+MicroTokens = Annotated[
+    int | None, Option(help="About how many tokens a replica takes at once. Default: 2048, or 8192 on a GPU.")
+]
+SeqLen = Annotated[
+    int | None, Option(help="Longest document: text is cut into pieces, other rows lose their end.")
+]
+NoSequenceParallel = Annotated[
+    bool, Option("--no-sequence-parallel", help="Under tp, keep whole activations between the products.")
+]
+Init = Annotated[options.Init, Option(help="random ignores any stored weights.")]
+Seed = Annotated[int, Option(help="For the shuffle and for random weights.")]
+
+
+@app.command()
+def train(
+    model: Model,
+    data: Data,
+    out: Annotated[Path, Option(help="A new folder, for metrics.jsonl and the trained model/.")],
+    layout: Layout = "auto",
+    device: Device = None,
+    precision: Precision = "auto",
+    batch_tokens: BatchTokens = BATCH_TOKENS,
+    micro_tokens: MicroTokens = None,
+    seq_len: SeqLen = None,
+    steps: Annotated[int | None, Option(help="Steps to take, going round the data as needed.")] = None,
+    epochs: Annotated[int | None, Option(help="Passes over the data. Default: 1.")] = None,
+    optimizer: Annotated[options.OptimizerKind, Option(help="sgd has no momentum.")] = "adamw",
+    betas: Annotated[str, Option(metavar="A,B", help="AdamW's betas.")] = "0.9,0.999",
+    lr: Annotated[float | None, Option(help="Peak rate. Default: 2e-5, or 6e-4 with --init random.")] = None,
+    min_lr: Annotated[float, Option(help="The rate that the schedule decays to.")] = 0.0,
+    schedule: Annotated[options.Schedule, Option(help="How the rate decays after the warm-up.")] = "cosine",
+    warmup: Annotated[int | None, Option(help="Warm-up steps. Default: 3% of the steps.")] = None,
+    weight_decay: Annotated[float, Option(help="Norms and biases never decay.")] = 0.0,
+    clip: Annotated[float, Option(help="Largest global gradient norm; 0 turns clipping off.")] = 1.0,
+    no_sequence_parallel: NoSequenceParallel = False,
+    init: Init = "stored",
+    seed: Seed = 0,
+    no_shuffle: Annotated[bool, Option("--no-shuffle", help="Take the documents in file order.")] = False,
+) -> None:
+    """Train or fine-tune a model."""
+    given = locals() | {"betas": _pair(betas), "lr": default_lr(init) if lr is None else lr}
+    common, specific = _pick(ModelOptions, given), _pick(TrainOptions, given)
+    from isoshard.training import runs
+
+    runs.train(common, specific, Terminal())
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    data: Data,
+    layout: Layout = "auto",
+    device: Device = None,
+    precision: Precision = "auto",
+    batch_tokens: BatchTokens = BATCH_TOKENS,
+    micro_tokens: MicroTokens = None,
+    seq_len: SeqLen = None,
+    no_sequence_parallel: NoSequenceParallel = False,
+    init: Init = "stored",
+    seed: Seed = 0,
+    as_json: Annotated[bool, Option("--json", help="Print JSON and nothing else.")] = False,
+) -> None:
+    """Measure loss and perplexity, weighted by targets."""
+    common = _pick(ModelOptions, locals())
+    from isoshard.training import runs
+
+    result = runs.evaluate(common, Terminal())
+    if os.environ.get("RANK", "0") == "0":
+        text = f"loss {result.loss:.6f}  perplexity {result.perplexity:.4f}  targets {result.targets:,}"
+        print(json.dumps(asdict(result)) if as_json else text)
+
+
+def main() -> None:
+    try:
+        app(prog_name="isoshard")
+    except InputError as error:
+        _fail(error, status=2)
+    except (RunError, OSError) as error:
+        _fail(error, status=1)
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(5)  # if the first rank has the same to say, torchrun ends us before we repeat it
+    Terminal().note(f"isoshard: {error}")
+    sys.exit(status)
+
+
+def _pick(kind: Any, arguments: dict[str, Any]) -> Any:
+    """The dataclass ``kind``, from the command's arguments of the same names."""
+    return kind(**{field.name: arguments[field.name] for field in fields(kind)})
+
+
+def _pair(text: str) -> tuple[float, float]:
+    try:
+        first, second = map(float, text.split(","))
+    except ValueError:
+        raise InputError(f"--betas is {text!r}, but must be two numbers, such as 0.9,0.95") from None
+    return first, second

@@ -1,0 +1,1 @@
+"""Files to documents to steps. Nothing here knows a rank."""

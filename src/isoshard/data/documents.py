@@ -1,0 +1,118 @@
+"""Documents, singly and as a memory-mapped store."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from isoshard.errors import InputError
+
+IGNORED = -100
+
+Integers = NDArray[np.int64]
+
+
+class Document:
+    """Token ids and their labels, as in Transformers: aligned with the ids, and -100 where ignored.
+
+    Label i is predicted from the ids before it, so the first is never a target. Without labels, every
+    later id is one.
+    """
+
+    __slots__ = ("ids", "labels")
+
+    def __init__(self, ids: ArrayLike, labels: ArrayLike | None = None) -> None:
+        self.ids = _integers(ids, "input_ids")
+        self.labels = self.ids if labels is None else _integers(labels, "labels")
+        if len(self.labels) != len(self.ids):
+            raise InputError(f"there are {len(self.ids)} input_ids but {len(self.labels)} labels")
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.labels[1:] != IGNORED))
+
+    def part(self, start: int, stop: int) -> "Document":
+        return Document(self.ids[start:stop], self.labels[start:stop])
+
+    def require_vocabulary(self, size: int) -> None:
+        for kind, values in (("token id", self.ids), ("label", self.labels[self.labels != IGNORED])):
+            outside = values[(values < 0) | (values >= size)]
+            if len(outside):
+                raise InputError(f"{kind} {outside[0]} is outside the model's vocabulary, 0 to {size - 1}")
+
+
+def _integers(values: ArrayLike, name: str) -> Integers:
+    try:
+        array = np.asarray(values)
+        if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
+            return array.astype(np.int64, copy=False)
+    except ValueError:  # nested lists of unequal lengths
+        pass
+    raise InputError(f"{name} must be a flat list of integers, but is {values!r:.60}")
+
+
+@dataclass(frozen=True)
+class Dataset(Sequence[Document]):
+    """Documents mapped from ``folder``. ``truncated`` of them lost their end to the length limit."""
+
+    folder: Path
+    tokens: int
+    targets: int
+    truncated: int
+
+    TOKENS_FILE = "tokens.bin"  # little-endian int32 pairs: id, label
+    ENDS_FILE = "ends.bin"  # little-endian int64: where each document ends
+
+    @cached_property
+    def ends(self) -> Integers:
+        return np.memmap(self.folder / self.ENDS_FILE, dtype="<i8", mode="r")
+
+    @cached_property
+    def _pairs(self) -> NDArray[np.int32]:
+        return np.memmap(self.folder / self.TOKENS_FILE, dtype="<i4", mode="r", shape=(self.tokens, 2))
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    @overload
+    def __getitem__(self, index: int) -> Document: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Document]: ...
+
+    def __getitem__(self, index: int | slice) -> Document | list[Document]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[one] for one in chosen]
+        pairs = self._pairs[self.ends[chosen - 1] if chosen else 0 : self.ends[chosen]]
+        return Document(pairs[:, 0], pairs[:, 1])
+
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path, int, int, int]]:
+        """Each rank maps the files itself."""
+        return Dataset, (self.folder, self.tokens, self.targets, self.truncated)
+
+    def steps(self, batch_tokens: int, epoch: int = 0, seed: int | None = None) -> Iterator[list[Document]]:
+        """One epoch's steps, shuffled if ``seed`` is given."""
+        for indices in self.step_indices(batch_tokens, epoch, seed):
+            yield [self[index] for index in indices.tolist()]
+
+    def step_indices(self, batch_tokens: int, epoch: int, seed: int | None) -> Iterator[Integers]:
+        """A step takes the next whole documents that fit in ``batch_tokens``, and at least one."""
+        order = np.arange(len(self))
+        if seed is not None:
+            # NumPy promises that this generator, unlike its newer ones, never changes its numbers.
+            np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
+        ends = np.cumsum(np.diff(self.ends, prepend=0)[order])
+        start = 0
+        while start < len(order):
+            limit = (int(ends[start - 1]) if start else 0) + min(batch_tokens, self.tokens)
+            stop = max(start + 1, int(np.searchsorted(ends, limit, side="right")))
+            yield order[start:stop]
+            start = stop

@@ -1,0 +1,1 @@
+"""One-device compute. Nothing here knows a rank."""

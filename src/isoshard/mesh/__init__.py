@@ -1,0 +1,1 @@
+"""Layouts, axes, launch and transport."""

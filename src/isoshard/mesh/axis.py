@@ -1,0 +1,88 @@
+"""An axis: a line of ranks, and the plain (not differentiable) communication along it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from isoshard.mesh.transport import Transport, Work
+
+
+class Pending:
+    """A tensor on its way. What it is made from must stay unchanged until ``wait`` returns."""
+
+    __slots__ = ("_result", "_work")
+
+    def __init__(self, result: Tensor, work: Sequence[Work] = ()) -> None:
+        self._result, self._work = result, work
+
+    def wait(self) -> Tensor:
+        for work in self._work:
+            work.wait()
+        self._work = ()
+        return self._result
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """``size`` ranks, of which this process is number ``rank``; ``ranks`` are their global numbers.
+
+    ``group`` is the ``torch.distributed`` group. An axis of size 1 has none, and hands its inputs back.
+    The methods cut and join along dimension 0, by ``sizes``.
+    """
+
+    rank: int
+    size: int
+    ranks: tuple[int, ...]
+    device: torch.device
+    group: dist.ProcessGroup | None = field(default=None, repr=False)
+    transport: Transport | None = field(default=None, repr=False)
+
+    def sum(self, x: Tensor, in_place: bool = False) -> Pending:
+        if self.transport is None:
+            return Pending(x)
+        x = x.contiguous()
+        out = x if in_place else torch.empty_like(x)
+        return Pending(out, self.transport.all_reduce(_flat(out), _flat(x)))
+
+    def gather(self, x: Tensor, sizes: list[int], out: Tensor | None = None) -> Pending:
+        """``x`` may be this rank's part of ``out``."""
+        if self.transport is None:
+            return Pending(x if out is None else out.copy_(x))
+        if out is None:
+            out = x.new_empty((sum(sizes), *x.shape[1:]))
+        return Pending(out, self.transport.all_gather(_flat(out), _flat(x), _counts(x, sizes)))
+
+    def scatter_sum(self, x: Tensor, sizes: list[int]) -> Pending:
+        if self.transport is None:
+            return Pending(x)
+        out = x.new_empty((sizes[self.rank], *x.shape[1:]))
+        return Pending(out, self.transport.reduce_scatter(_flat(out), _flat(x), _counts(x, sizes)))
+
+    def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Pending:
+        """Send ``sent[r]`` rows to each rank r, and receive ``received[r]`` from it."""
+        if self.transport is None:
+            return Pending(x)
+        out = x.new_empty((sum(received), *x.shape[1:]))
+        work = self.transport.all_to_all(_flat(out), _flat(x), _counts(x, received), _counts(x, sent))
+        return Pending(out, work)
+
+    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+        """Every rank's ``values``, of which each must bring as many. Waits for the device."""
+        mine = torch.tensor([values], dtype=torch.int64, device=self.device)
+        return self.gather(mine, [1] * self.size).wait().tolist()
+
+
+def _flat(x: Tensor) -> Tensor:
+    x = x.contiguous()
+    return x if x.dim() == 1 else x.view(-1)
+
+
+def _counts(x: Tensor, sizes: list[int]) -> list[int]:
+    if x.dim() == 1:
+        return sizes
+    width = math.prod(x.shape[1:])
+    return [size * width for size in sizes]

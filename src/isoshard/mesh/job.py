@@ -1,0 +1,79 @@
+"""One process's membership of a job: its device, and the process groups made so far."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from isoshard.mesh import shm_group
+from isoshard.mesh.axis import Axis
+from isoshard.mesh.machine import keep_freed_memory, require_devices
+from isoshard.mesh.transport import GroupTransport
+
+T = TypeVar("T")
+
+
+class Job:
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        """A job of several ranks needs ``torch.distributed`` to be initialised, as ``join`` does."""
+        self.device, self.rank, self.size = device, rank, size
+        self._axes: dict[tuple[int, ...], Axis] = {(rank,): Axis(0, 1, (rank,), device)}
+        self._machines = self.gather_objects(os.environ.get("GROUP_RANK"))
+        if size > 1:
+            self._adopt(tuple(range(size)), dist.group.WORLD)
+        if device.type == "cpu":
+            keep_freed_memory()
+
+    @classmethod
+    def join(cls, device_type: str, store: Any | None = None) -> "Job":
+        """Join the job that torchrun's variables describe, meeting at ``store`` or where they say."""
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        require_devices(device_type, local_rank + 1)
+        device = torch.device("cuda", local_rank) if device_type == "cuda" else torch.device("cpu")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if not dist.is_initialized() and size > 1:
+            backend = _backend(device, one_machine=os.environ.get("LOCAL_WORLD_SIZE") == str(size))
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        return cls(device, rank, size)
+
+    def gather_objects(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def axes(self, wanted: Sequence[tuple[int, ...]]) -> list[Axis]:
+        """An axis for each ascending tuple of ranks, this one among them. All ranks call together."""
+        missing = {ranks for ranks in wanted if ranks not in self._axes}
+        self._make_groups(set().union(*self.gather_objects(missing)))
+        return [self._axes[ranks] for ranks in wanted]
+
+    def _make_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
+        # PyTorch wants every rank to take part in making every group, in the same order.
+        for ranks in sorted(groups):
+            machines = {self._machines[rank] for rank in ranks}
+            one_machine = len(machines) == 1 and None not in machines
+            group = dist.new_group(list(ranks), backend=_backend(self.device, one_machine))
+            if self.rank in ranks:
+                self._adopt(ranks, group)
+
+    def _adopt(self, ranks: tuple[int, ...], group: Any) -> None:
+        shared = isinstance(group, shm_group.SharedMemoryGroup)
+        transport = group.transport if shared else GroupTransport(group)
+        self._axes[ranks] = Axis(ranks.index(self.rank), len(ranks), ranks, self.device, group, transport)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _backend(device: torch.device, one_machine: bool) -> str:
+    if device.type == "cuda":
+        return "nccl"
+    return shm_group.BACKEND if one_machine else "gloo"

@@ -1,0 +1,106 @@
+"""``isoshard.run``: start local ranks, or join torchrun's."""
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+
+from isoshard.errors import InputError, RunError
+from isoshard.mesh.job import Job, leave
+from isoshard.mesh.layout import Layout
+from isoshard.mesh.machine import choose_device, require_devices
+from isoshard.mesh.mesh import Mesh
+
+T = TypeVar("T")
+
+MAX_LOCAL_RANKS = 256
+
+
+def run(
+    main: Callable[..., T], layout: str | Layout, /, *args: Any, device: str | None = None, **kwargs: Any
+) -> list[T]:
+    """Call ``main(mesh, *args, **kwargs)`` on every rank of ``layout`` and return the results by rank.
+
+    Under torchrun this process is one of the ranks. Otherwise the ranks are new processes on this
+    machine (or this process, if there is only one), and the first exception among them is raised here.
+    """
+    layout = Layout.parse(layout) if isinstance(layout, str) else layout
+    device = choose_device(device)
+
+    def task(job: Job) -> T:
+        return main(Mesh(layout, job), *args, **kwargs)
+
+    if launched_ranks() is not None:
+        job = _joined(device)
+        return [pickle.loads(result) for result in job.gather_objects(cloudpickle.dumps(task(job)))]
+    if layout.ranks == 1:
+        return [task(Job(torch.device(device)))]
+    if layout.ranks > MAX_LOCAL_RANKS:
+        raise InputError(
+            f"layout {layout} has {layout.ranks} ranks, and one machine takes at most {MAX_LOCAL_RANKS}; "
+            "start it with torchrun on several"
+        )
+    require_devices(device, layout.ranks)
+    return _run_locally(task, layout.ranks, device)
+
+
+def launched_ranks() -> int | None:
+    """The size of the job that this process was started in, if it was."""
+    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+@cache
+def _joined(device: str) -> Job:
+    atexit.register(leave)
+    return Job.join(device)
+
+
+def _run_locally(task: Callable[[Job], T], ranks: int, device: str) -> list[T]:
+    with tempfile.TemporaryDirectory(prefix="isoshard-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        (folder / "task").write_bytes(cloudpickle.dumps(task))
+        command = [sys.executable, "-P", "-m", "isoshard.mesh.supervisor", name, str(ranks), device]
+        # The supervisor ends the job when its standard input closes, that is, when we do.
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=_local_environment()) as supervisor:
+            status = supervisor.wait()
+        if status != 0:
+            raise _failure(folder, status)
+        return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
+
+
+def _local_environment() -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+
+
+def _failure(folder: Path, supervisor_status: int) -> BaseException:
+    if not (folder / "failure").exists():
+        return RunError(f"the process that starts the ranks {_describe_exit(supervisor_status)}")
+    rank, status = map(int, (folder / "failure").read_text().split())
+    report = folder / f"error-{rank}"
+    if not report.exists():
+        return RunError(f"rank {rank} {_describe_exit(status)}")
+    error, trace = pickle.loads(report.read_bytes())
+    error.add_note(f"\nRaised on rank {rank}:\n{trace}")
+    return error
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited early with status {status}"
+    hint = ", which usually means that memory ran out" if status == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{hint}"

@@ -1,0 +1,59 @@
+"""What this machine offers a job: devices, cores and memory."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+
+import torch
+
+from isoshard.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def choose_device(requested: str | None) -> str:
+    """``requested`` once checked, or CUDA where present."""
+    if requested not in (None, "cpu", "cuda"):
+        raise InputError(f"device {requested!r} is neither cpu nor cuda")
+    if requested == "cuda" and not torch.cuda.is_available():
+        raise InputError("device cuda was asked for, but PyTorch finds no GPU here; use cpu")
+    return requested or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def require_devices(device: str, local_ranks: int) -> None:
+    if device == "cuda" and local_ranks > torch.cuda.device_count():
+        raise InputError(
+            f"the layout puts {local_ranks} ranks on this machine, which has "
+            f"{torch.cuda.device_count()} GPUs; use a smaller layout, or device cpu"
+        )
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bf16 itself; emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the system: every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def peak_memory_mib(device: torch.device) -> float:
+    """The most that this process has held: allocated on a GPU, resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20

@@ -1,0 +1,23 @@
+"""The mesh: a job's ranks, arranged by a layout."""
+
+from isoshard.errors import InputError
+from isoshard.mesh.job import Job
+from isoshard.mesh.layout import AXES, Layout
+
+
+class Mesh:
+    """This rank's place in a layout. Each axis is a value, to be passed to what needs it."""
+
+    def __init__(self, layout: Layout, job: Job) -> None:
+        if layout.ranks != job.size:
+            raise InputError(
+                f"layout {layout} needs {layout.ranks} ranks, but the job has {job.size}; "
+                "make the product of the layout's sizes equal the number of processes"
+            )
+        self.layout, self.job = layout, job
+        self.rank, self.size, self.device = job.rank, job.size, job.device
+        lines = [tuple(range(job.size)), *(layout.peers(job.rank, axis) for axis in AXES)]
+        self.world, self.tp, self.ulysses, self.cp, self.ep, self.fsdp, self.dp, self.pp = job.axes(lines)
+
+    def __repr__(self) -> str:
+        return f"Mesh({self.layout}, rank {self.rank} on {self.device})"

@@ -1,0 +1,138 @@
+"""The memory that the CPU ranks of one machine share, and the barrier that orders access to it.
+
+The memory has no name in any file system, so nothing is left behind however a job ends, and it does
+not count against a container's ``/dev/shm``. The barrier is a short note over a Unix socket between each
+pair of ranks: the kernel orders memory on any processor, and a rank that ends closes its sockets.
+"""
+
+import mmap
+import os
+import select
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from isoshard.errors import PeerLostError, RunError
+from isoshard.mesh.machine import cores
+
+_NOTE_BYTES = 96
+_SPIN_SECONDS = 0.005  # waking from sleep takes longer than a small collective
+
+
+def make_note(call: str, more: bool = False) -> bytes:
+    """What a rank says at a barrier: the call it is in, and whether it needs another round."""
+    return call.encode()[: _NOTE_BYTES - 1].ljust(_NOTE_BYTES - 1) + bytes([more])
+
+
+class Link:
+    def __init__(self, store: Any, rank: int, ranks: list[int], size: int, timeout: timedelta) -> None:
+        """Connect member ``rank`` to the rest of the global ``ranks`` and share ``size`` bytes."""
+        self._name = ranks[rank]
+        self._timeout = timeout
+        crowded = int(os.environ.get("LOCAL_WORLD_SIZE", len(ranks))) > cores()
+        self._spin_seconds = 0.0 if crowded else _SPIN_SECONDS
+
+        sockets = _connect(store, rank, len(ranks))
+        self.memory = torch.frombuffer(_share_memory(sockets, rank, size), dtype=torch.uint8)
+        self._peers = []
+        for member, connection in sorted(sockets.items()):
+            poller = select.poll()
+            poller.register(connection, select.POLLIN)
+            self._peers.append((ranks[member], connection, poller))
+
+        self.meet(make_note("connect"))
+        if rank == 0:
+            shutil.rmtree(store.get("folder").decode())
+
+    def meet(self, note: bytes) -> bool:
+        """Wait until every member has come with the same call. True if any needs another round."""
+        more = note[-1]
+        try:
+            for peer, connection, _ in self._peers:  # noqa: B007 (the handler names the peer)
+                connection.sendall(note)
+            for peer, connection, poller in self._peers:
+                if not poller.poll(0) and not self._wait(poller):
+                    raise RunError(
+                        f"rank {self._name} waited {self._timeout} for rank {peer} in {_call(note)}"
+                    )
+                reply = connection.recv(_NOTE_BYTES, socket.MSG_WAITALL)
+                if reply != note:
+                    self._check(note, reply, peer)
+                    more |= reply[-1]
+        except ConnectionError:
+            raise PeerLostError(
+                f"rank {peer} ended while rank {self._name} waited for it in {_call(note)}"
+            ) from None
+        return bool(more)
+
+    def close(self) -> None:
+        for _, connection, _ in self._peers:
+            connection.close()
+
+    def _wait(self, poller: "select.poll") -> bool:
+        deadline = time.perf_counter() + self._spin_seconds
+        while time.perf_counter() < deadline:
+            if poller.poll(0):
+                return True
+            os.sched_yield()
+        return bool(poller.poll(self._timeout.total_seconds() * 1000))
+
+    def _check(self, note: bytes, reply: bytes, peer: int) -> None:
+        if not reply:
+            raise ConnectionError
+        if reply[:-1] != note[:-1]:
+            raise RunError(
+                f"ranks disagree: rank {self._name} called {_call(note)}, rank {peer} called {_call(reply)}"
+            )
+
+
+def _call(note: bytes) -> str:
+    return note[:-1].decode().rstrip()
+
+
+def _connect(store: Any, rank: int, members: int) -> dict[int, socket.socket]:
+    """A socket to every other member, made in a folder that only this user can enter."""
+    if rank == 0:
+        # Not TMPDIR: a socket's path is limited to about 100 bytes.
+        store.set("folder", tempfile.mkdtemp(prefix="isoshard-", dir="/tmp"))
+    folder = store.get("folder").decode()
+    sockets = {}
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{folder}/{rank}")
+        listener.listen(members)
+        store.set(f"listening/{rank}", "")
+        for lower in range(rank):
+            store.wait([f"listening/{lower}"])
+            sockets[lower] = socket.socket(socket.AF_UNIX)
+            sockets[lower].connect(f"{folder}/{lower}")
+            sockets[lower].sendall(rank.to_bytes(4))
+        for _ in range(rank + 1, members):
+            connection, _ = listener.accept()
+            sockets[int.from_bytes(connection.recv(4, socket.MSG_WAITALL))] = connection
+    return sockets
+
+
+def _share_memory(sockets: dict[int, socket.socket], rank: int, size: int) -> mmap.mmap:
+    if rank == 0:
+        descriptor = _nameless_file()
+        os.ftruncate(descriptor, size)
+        for connection in sockets.values():
+            socket.send_fds(connection, [b"m"], [descriptor])
+    else:
+        _, (descriptor,), _, _ = socket.recv_fds(sockets[0], 1, 1)
+    memory = mmap.mmap(descriptor, size)
+    os.close(descriptor)
+    return memory
+
+
+def _nameless_file() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("isoshard")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

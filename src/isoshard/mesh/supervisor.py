@@ -1,0 +1,101 @@
+"""The process that forks a local job's ranks and ends them all when one fails or the caller goes.
+
+It is a fresh interpreter because forking is safe only before OpenMP or CUDA has started, and because
+it spares the caller's script an ``if __name__`` guard. PyTorch is imported once, here, for all ranks.
+The caller and the ranks talk through files in a private folder; see ``launch.py``.
+"""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from isoshard.errors import PeerLostError, RunError
+from isoshard.mesh.job import Job, leave
+from isoshard.mesh.machine import cores
+
+_CAUSE_SECONDS = 2.0  # how long a rank that lost a peer lets the peer's own failure arrive first
+
+
+def supervise(folder: Path, ranks: int, device: str) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the caller's to handle
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=_be_rank, args=(folder, rank, ranks, device)) for rank in range(ranks)]
+    running = {}
+    try:
+        for rank, process in enumerate(processes):
+            process.start()
+            running[process.sentinel] = rank
+        while running:
+            ready = wait([*running, sys.stdin.fileno()])
+            if sys.stdin.fileno() in ready:
+                shutil.rmtree(folder, ignore_errors=True)
+                return 1
+            rank = running.pop(min(running.keys() & set(ready)))
+            processes[rank].join()
+            if processes[rank].exitcode != 0 or not (folder / f"result-{rank}").exists():
+                (folder / "failure").write_text(f"{rank} {processes[rank].exitcode}")
+                return 1
+        return 0
+    finally:
+        for rank in running.values():
+            processes[rank].kill()
+        for rank in running.values():
+            processes[rank].join()
+
+
+def _be_rank(folder: Path, rank: int, ranks: int, device: str) -> None:
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(ranks),
+        LOCAL_WORLD_SIZE=str(ranks),
+        GROUP_RANK="0",
+    )
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores()) // ranks))
+    try:
+        task = pickle.loads((folder / "task").read_bytes())
+        store = dist.FileStore(str(folder / "store"), ranks)  # type: ignore[attr-defined]
+        result = task(Job.join(device, store))
+        (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))
+        leave()
+    except Exception as error:
+        (folder / f"error-{rank}").write_bytes(_report(error))
+        if isinstance(error, PeerLostError):
+            time.sleep(_CAUSE_SECONDS)
+        sys.exit(1)
+
+
+def _end_with_supervisor() -> None:
+    supervisor = multiprocessing.parent_process()
+    assert supervisor is not None
+    supervisor.join()
+    os._exit(1)
+
+
+def _report(error: Exception) -> bytes:
+    trace = "".join(traceback.format_exception(error))
+    try:
+        report = cloudpickle.dumps((error, trace))
+        pickle.loads(report)
+    except Exception:  # not every exception survives pickling
+        return pickle.dumps((RunError(repr(error)), trace))
+    return report
+
+
+if __name__ == "__main__":
+    # Tearing PyTorch down takes a noticeable while and has nothing to save.
+    os._exit(supervise(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]))

@@ -1,0 +1,56 @@
+"""What an axis needs of the wire, and how NCCL and Gloo provide it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Work(Protocol):
+    def wait(self) -> object: ...
+
+
+class Transport(Protocol):
+    """Collectives on flat, contiguous tensors. Each returns the work still in flight.
+
+    Counts are in elements, by rank, and may differ or be zero. ``x`` may be ``out`` in
+    ``all_reduce``, and this rank's part of ``out`` in ``all_gather``.
+    """
+
+    def all_reduce(self, out: Tensor, x: Tensor) -> Sequence[Work]: ...
+
+    def all_gather(self, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]: ...
+
+    def reduce_scatter(self, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]: ...
+
+    def all_to_all(self, out: Tensor, x: Tensor, received: list[int], sent: list[int]) -> Sequence[Work]: ...
+
+
+class GroupTransport:
+    """A transport over one of PyTorch's own process groups."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._is_gloo = dist.get_backend(group) == "gloo"
+
+    def all_reduce(self, out: Tensor, x: Tensor) -> Sequence[Work]:
+        return [self._group.allreduce([out.copy_(x)])]
+
+    def all_gather(self, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]:
+        if len(set(counts)) == 1:
+            return [self._group._allgather_base(out, x)]
+        parts = list(out.split(counts))
+        if not self._is_gloo:
+            return [self._group.allgather([parts], [x])]
+        # Gloo gathers equal parts only.
+        parts[self._group.rank()].copy_(x)
+        return [self._group.broadcast(part, root) for root, part in enumerate(parts) if len(part)]
+
+    def reduce_scatter(self, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]:
+        if len(set(counts)) == 1:
+            return [self._group._reduce_scatter_base(out, x, dist.ReduceScatterOptions())]
+        return [self._group.reduce_scatter([out], [list(x.split(counts))])]
+
+    def all_to_all(self, out: Tensor, x: Tensor, received: list[int], sent: list[int]) -> Sequence[Work]:
+        return [self._group.alltoall_base(out, x, received, sent)]

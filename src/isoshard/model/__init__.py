@@ -1,0 +1,1 @@
+"""The one transformer, and its families as Hugging Face stores them."""

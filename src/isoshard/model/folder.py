@@ -1,0 +1,150 @@
+"""A Hugging Face model folder: finding it, and reading parts of its tensors."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from isoshard.errors import InputError
+from isoshard.model.architecture import Architecture
+from isoshard.model.config import read_config
+from isoshard.parallel.weights import Region
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+# All that describes a model besides its weights, and so goes into its export.
+_DESCRIPTION = (
+    *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.*", "merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
+)
+_DERIVED = re.compile(r".*\.rotary_emb\.inv_freq")  # stored by old versions of Transformers
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def read(self, region: Region = ()) -> Tensor:
+        # Opened anew each time, so that the pages read do not pile up in this process.
+        with _open(self.file) as file:
+            return file.get_slice(self.key)[(*(slice(span.start, span.stop) for span in region), ...)]
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """``stored`` is None when the weights are to be ignored."""
+
+    path: Path
+    architecture: Architecture
+    config_dtype: torch.dtype
+    stored: Mapping[str, Stored] | None
+
+    @classmethod
+    def open(cls, model: str | PathLike[str], with_weights: bool = True) -> "ModelFolder":
+        """``model`` is a folder, or the name of a model on the Hugging Face hub."""
+        is_local = Path(model).is_dir()
+        path = Path(model).resolve() if is_local else _download(str(model), *_DESCRIPTION)
+        architecture, dtype = read_config(path / "config.json")
+        if not with_weights:
+            return cls(path, architecture, dtype, None)
+        if not is_local:  # only now that we know we can train it
+            path = _download(str(model), *_DESCRIPTION, "model*.safetensors", WEIGHTS_INDEX)
+        return cls(path, architecture, dtype, _resolve_tying(_list_tensors(path), architecture))
+
+    def description_files(self) -> list[Path]:
+        return sorted(file for pattern in _DESCRIPTION for file in self.path.glob(pattern) if file.is_file())
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self.config_dtype if self.stored is None else self.stored[name].dtype
+
+    def require_tensors(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse stored weights that are not exactly ``shapes``."""
+        if self.stored is None:
+            return
+        for name, shape in shapes.items():
+            if name not in self.stored:
+                raise InputError(f"{self.path}: the config calls for {name}, which the weights lack")
+            if self.stored[name].shape != shape:
+                raise InputError(
+                    f"{self.stored[name].file}: {name} has shape {list(self.stored[name].shape)}, "
+                    f"but the config calls for {list(shape)}"
+                )
+        for name in sorted(self.stored.keys() - shapes.keys()):
+            raise InputError(f"{self.stored[name].file}: the config has no place for {name!r}")
+
+
+def _download(name: str, *patterns: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    except HFValidationError:
+        raise InputError(f"model {name!r} is neither a folder nor a name on the Hugging Face hub") from None
+    except OSError as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"model {name!r} is not a folder, and the Hugging Face hub says: {reason}") from None
+
+
+@contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, framework="pt") as opened:
+            yield opened
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{file} is missing or damaged: {error}") from None
+
+
+def _list_tensors(path: Path) -> dict[str, Stored]:
+    stored = {}
+    for file in _weight_files(path):
+        with _open(file) as opened:
+            for key in opened.keys():  # noqa: SIM118 (not a dict)
+                tensor = opened.get_slice(key)
+                if tensor.get_dtype() not in DTYPES:
+                    raise InputError(
+                        f"{file}: {key!r} is {tensor.get_dtype()}; quantised weights cannot train"
+                    )
+                if not _DERIVED.fullmatch(key):
+                    stored[key] = Stored(file, key, tuple(tensor.get_shape()), DTYPES[tensor.get_dtype()])
+    return stored
+
+
+def _weight_files(path: Path) -> list[Path]:
+    if (path / WEIGHTS).exists():
+        return [path / WEIGHTS]
+    if not (path / WEIGHTS_INDEX).exists():
+        raise InputError(
+            f"{path} has no {WEIGHTS}, and pickled weights are never opened; "
+            "save the model as safetensors, or pass --init random to train from scratch"
+        )
+    try:
+        files = json.loads((path / WEIGHTS_INDEX).read_bytes())["weight_map"].values()
+        return [path / file for file in sorted(set(files))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path / WEIGHTS_INDEX} is damaged: {error!r}") from None
+
+
+def _resolve_tying(stored: dict[str, Stored], architecture: Architecture) -> dict[str, Stored]:
+    """A tied weight may be stored under either name, or both."""
+    embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+    if architecture.tied and head in stored:
+        twin = stored.pop(head)
+        if stored.setdefault(embedding, twin) is not twin and not stored[embedding].read().equal(twin.read()):
+            raise InputError(
+                f"{twin.file}: {head} differs from {embedding}, but the config ties them; "
+                "set tie_word_embeddings to false"
+            )
+    return stored

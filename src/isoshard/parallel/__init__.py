@@ -1,0 +1,1 @@
+"""How weights and activations are cut, and the layers that work on the cuts."""

@@ -1,0 +1,110 @@
+"""Parameters that say once where they lie.
+
+Loading, initialisation, gradient sums, the gradient norm and export all derive from a weight's boxes.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from isoshard.kernels.products import matmul
+
+Region = tuple[range, ...]
+Fill = Literal["normal", "ones", "zeros"]
+
+
+@dataclass(frozen=True)
+class Box:
+    """The ``region`` of the global tensor ``name`` that this rank holds."""
+
+    name: str
+    region: Region
+    holders: tuple[int, ...]  # the global ranks of this model replica that hold the same region
+    contributes: bool  # False where another holder computes the very same gradient
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.region))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def boxes_of(name: str, regions: Mapping[int, Region], rank: int, used_alike: bool) -> list[Box]:
+    """Cut ``rank``'s region wherever its holders change. Regions may overlap in part along dimension 0.
+
+    ``used_alike`` says that all holders compute the whole gradient, rather than a term of it each.
+    """
+    rows, *rest = regions[rank]
+    if not all(regions[rank]):
+        return []
+    sharing = {other: region[0] for other, region in regions.items() if list(region[1:]) == rest}
+    edges = {edge for span in sharing.values() for edge in (span.start, span.stop) if edge in rows}
+    boxes = []
+    for start, stop in pairwise(sorted(edges | {rows.stop})):
+        holders = tuple(sorted(other for other, span in sharing.items() if start in span))
+        boxes.append(Box(name, (range(start, stop), *rest), holders, not used_alike or rank == holders[0]))
+    return boxes
+
+
+class GradientSink(Protocol):
+    """Where the gradient of one box is summed."""
+
+    def add(self, gradient: Tensor) -> None: ...
+
+    def total(self) -> Tensor:
+        """The running sum, to add to in place."""
+
+
+class Weight(nn.Module):
+    """This rank's boxes of the global tensors in ``shapes``, stacked along dimension 0.
+
+    It has no storage until the training state binds it. Gradients bypass ``.grad``, which would hold
+    them in the compute dtype, and go straight to the sinks.
+    """
+
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], boxes: Sequence[Box], shape: tuple[int, ...], fill: Fill
+    ) -> None:
+        super().__init__()
+        self.shapes, self.boxes, self.shape, self.fill = shapes, boxes, shape, fill
+        self.value = torch.empty(shape, device="meta")
+        self.sinks: Sequence[GradientSink] = ()
+
+    def forward(self) -> Tensor:
+        """The value, for use in any differentiable PyTorch code."""
+        return _Use.apply(self.value, self)
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        parts = gradient.split_with_sizes([box.shape[0] for box in self.boxes]) if self.boxes else ()
+        for box, sink, part in zip(self.boxes, self.sinks, parts, strict=True):
+            if box.contributes:
+                sink.add(part)
+
+    def add_product(self, grad_output: Tensor, input: Tensor) -> None:
+        """Add the gradient that comes from ``output = input @ value.T``."""
+        self.add_gradient(matmul(grad_output.t(), input))
+
+    def add_rows(self, rows: Tensor, gradient: Tensor) -> None:
+        """Add the gradient that comes from ``value[rows]``, for a weight of one box."""
+        (sink,) = self.sinks
+        total = sink.total()
+        total.index_add_(0, rows, gradient.to(total.dtype))
+
+
+class _Use(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, weight: Weight) -> Tensor:
+        ctx.weight = weight
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.weight.add_gradient(grad)
+        return None, None

@@ -1,0 +1,1 @@
+"""The step, the sharded state, the optimizer and the run."""

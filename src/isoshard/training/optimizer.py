@@ -1,0 +1,77 @@
+"""AdamW and SGD on each rank's share of the weights, with clipping by the global norm."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from isoshard.errors import RunError
+from isoshard.training.bucket import Bucket
+from isoshard.training.model import Model
+from isoshard.training.options import OptimizerKind, require_at_least, require_betas, require_choice
+
+
+class Optimizer:
+    """As ``torch.optim``'s after ``clip_grad_norm_``. Norms and biases never decay; ``clip=0`` is off."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        lr: float,
+        kind: OptimizerKind = "adamw",
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        clip: float = 1.0,
+    ) -> None:
+        require_choice("kind", kind, OptimizerKind)
+        require_betas("betas", betas)
+        for name, value in (("lr", lr), ("weight_decay", weight_decay), ("clip", clip)):
+            require_at_least(name, value, 0)
+        self.lr, self._kind, self._betas, self._weight_decay, self._clip = lr, kind, betas, weight_decay, clip
+        self._state = model.state
+        self._moments: dict[Bucket, Tensor] = {}
+        self._updates = 0
+
+    def step(self) -> float:
+        """Apply the model's gradient at the rate ``self.lr``, and return its norm before clipping.
+
+        Without a gradient nothing changes, and the norm is 0.
+        """
+        if not self._state.has_gradient:
+            return 0.0
+        norm = self._state.gradient_norm()
+        if not math.isfinite(norm):
+            raise RunError(f"the gradient norm is {norm}, so the weights were left alone; try a lower rate")
+        scale = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
+        self._state.update(lambda bucket: self._update(bucket, scale))
+        self._updates += 1
+        return norm
+
+    def _update(self, bucket: Bucket, scale: float) -> None:
+        master, gradient = bucket.master, bucket.gradient()
+        if self._weight_decay:
+            master[: bucket.decayed].mul_(1 - self.lr * self._weight_decay)
+        if self._kind == "sgd":
+            master.add_(gradient, alpha=-self.lr * scale)
+            return
+        if bucket not in self._moments:
+            self._moments[bucket] = master.new_zeros(2, len(master))
+        mean, mean_square = self._moments[bucket]
+        adamw(
+            [master],
+            [gradient.mul_(scale) if scale < 1 else gradient],
+            [mean],
+            [mean_square],
+            [],
+            [master.new_full((), self._updates, dtype=torch.float32)],
+            fused=True,
+            amsgrad=False,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            lr=self.lr,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )

@@ -1,0 +1,94 @@
+"""A run's options and their checks. This imports no PyTorch, so that the command line starts quickly."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from isoshard.errors import InputError
+
+Device = Literal["cpu", "cuda"]
+Init = Literal["stored", "random"]
+OptimizerKind = Literal["adamw", "sgd"]
+Precision = Literal["auto", "bf16", "fp32", "fp64"]
+Schedule = Literal["constant", "linear", "cosine"]
+
+BATCH_TOKENS = 16_384
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What training and evaluation share: the model, the data and how they are spread."""
+
+    model: str
+    data: list[Path]
+    layout: str
+    device: Device | None
+    precision: Precision
+    batch_tokens: int
+    micro_tokens: int | None
+    seq_len: int | None
+    no_sequence_parallel: bool
+    init: Init
+    seed: int
+
+    def __post_init__(self) -> None:
+        require_at_least("--batch-tokens", self.batch_tokens, 1)
+        require_at_least("--micro-tokens", self.micro_tokens, 1)
+        if not 0 <= self.seed < 2**64:
+            raise InputError(f"--seed is {self.seed}, but must be from 0 to 2**64 - 1")
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    out: Path
+    steps: int | None
+    epochs: int | None
+    no_shuffle: bool
+    optimizer: OptimizerKind
+    betas: tuple[float, float]
+    lr: float
+    min_lr: float
+    schedule: Schedule
+    warmup: int | None
+    weight_decay: float
+    clip: float
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise InputError(f"--steps {self.steps} and --epochs {self.epochs} both set the length; give one")
+        require_at_least("--steps", self.steps, 1)
+        require_at_least("--epochs", self.epochs, 1)
+        require_betas("--betas", self.betas)
+        for name in ("lr", "min_lr", "warmup", "weight_decay", "clip"):
+            require_at_least(f"--{name.replace('_', '-')}", getattr(self, name), 0)
+        if self.min_lr > self.lr:
+            raise InputError(f"--min-lr {self.min_lr} is above --lr {self.lr}; lower it")
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """The rate of ``step``, counted from 1. As in Transformers, a warm-up starts from 0."""
+        done, warmup = step - 1, steps * 3 // 100 if self.warmup is None else self.warmup
+        if done < warmup:
+            return self.lr * done / warmup
+        progress = (done - warmup) / (steps - warmup)
+        factor = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.lr - (self.lr - self.min_lr) * (1 - factor[self.schedule])
+
+
+def default_lr(init: Init) -> float:
+    return 6e-4 if init == "random" else 2e-5
+
+
+def require_at_least(name: str, value: float | None, least: int) -> None:
+    if value is not None and not least <= value < math.inf:
+        raise InputError(f"{name} is {value}, but must be a finite number of at least {least}")
+
+
+def require_betas(name: str, betas: tuple[float, float]) -> None:
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise InputError(f"{name} is {betas}, but must be two numbers from 0 to below 1")
+
+
+def require_choice(name: str, value: str, choices: Any) -> None:
+    if value not in get_args(choices):
+        raise InputError(f"{name} is {value!r}, but must be one of {', '.join(get_args(choices))}")

@@ -1,0 +1,36 @@
+"""What the tests run on ranks. Kept apart from the oracle, so that ranks need not import its models."""
+
+import isoshard
+
+
+def step(mesh, folder, documents, precision="fp64", **options):
+    """The loss, the gradient norm and every gradient."""
+    model = isoshard.Model(folder, mesh, precision=precision, **options)
+    loss = model.backward(documents)
+    gradients = dict(model.gradients())
+    return loss, isoshard.Optimizer(model, lr=0).step(), gradients
+
+
+def train(mesh, folder, steps, optimizer_options, precision="fp64", export=None, **options):
+    """The losses and norms, the final weights, and this rank's own copy of each box."""
+    model = isoshard.Model(folder, mesh, precision=precision, **options)
+    optimizer = isoshard.Optimizer(model, **optimizer_options)
+    history = [(model.backward(documents), optimizer.step()) for documents in steps]
+    if export:
+        model.export(export)
+    return history, dict(model.weights()), held_boxes(model)
+
+
+def held_boxes(model):
+    held = {}
+    for weight in model.module.modules():
+        if getattr(weight, "boxes", None):
+            parts = weight.value.detach().split([box.shape[0] for box in weight.boxes])
+            held |= {
+                (box.name, box.region): part.clone() for box, part in zip(weight.boxes, parts, strict=True)
+            }
+    return held
+
+
+def evaluate(mesh, folder, documents, **options):
+    return isoshard.Model(folder, mesh, precision="fp64", **options).evaluate(documents)

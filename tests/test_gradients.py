@@ -1,0 +1,180 @@
+"""Loss, gradient norm and every gradient, against Transformers and between layouts."""
+
+import math
+from collections import Counter
+from functools import cache
+from unittest import mock
+
+import pytest
+import ranks
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import (
+    FAMILIES,
+    assert_steps_match,
+    load_reference,
+    make_documents,
+    make_model,
+    reference_loss,
+    reference_step,
+)
+
+import isoshard
+from isoshard import Document
+from isoshard.model.folder import ModelFolder
+
+TO_TRANSFORMERS = 1e-5  # it computes norms and rotations in fp32, even for an fp64 model
+BETWEEN_LAYOUTS = 1e-9
+DOCUMENTS = make_documents()
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    """A family's folder, and its step by Transformers and on one device."""
+
+    @cache
+    def build(family):
+        path = make_model(tmp_path_factory.mktemp(family), family)
+        folder = ModelFolder.open(path)
+        return folder, reference_step(path, DOCUMENTS), isoshard.run(ranks.step, "dp=1", folder, DOCUMENTS)[0]
+
+    return build
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "layout", ["dp=1", "tp=2", "tp=3", "tp=4", "dp=2", "dp=3", "dp=4", "dp=2,tp=2", "dp=2,tp=4"]
+)
+@pytest.mark.parametrize(("sequence_parallel", "micro_tokens"), [(True, None), (False, None), (True, 16)])
+def test_every_gradient(on_ranks, case, family, layout, sequence_parallel, micro_tokens):
+    folder, transformers, one_device = case(family)
+    options = {"sequence_parallel": sequence_parallel, "micro_tokens": micro_tokens}
+    for result in on_ranks(ranks.step, layout, folder, DOCUMENTS, **options):
+        assert_steps_match(result, transformers, TO_TRANSFORMERS)
+        assert_steps_match(result, one_device, BETWEEN_LAYOUTS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("layout", ["dp=1", "dp=2,tp=2"])
+def test_fp32(on_ranks, case, family, layout):
+    folder, _, exact = case(family)
+    assert_steps_match(on_ranks(ranks.step, layout, folder, DOCUMENTS, "fp32")[0], exact, 5e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("layout", ["dp=1", "tp=3", "dp=2,tp=2"])
+def test_bf16_is_as_accurate_as_transformers_in_bf16(on_ranks, case, family, layout):
+    folder, _, (exact_loss, _, exact) = case(family)
+
+    def error(gradients):
+        return math.hypot(*((gradients[name] - exact[name]).norm() for name in exact))
+
+    loss, _, ours = on_ranks(ranks.step, layout, folder, DOCUMENTS, "bf16")[0]
+    assert loss == pytest.approx(exact_loss, rel=2**-8)
+    assert error(ours) < 1.5 * error(reference_step(folder.path, DOCUMENTS, torch.bfloat16)[2])
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_drawn_shapes_and_layouts(on_ranks, tmp_path_factory, data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    tp, dp = draw((2, 1), (3, 1), (4, 1), (2, 2), (1, 3), (4, 2))
+    kv_heads, vocabulary = draw(1, 2, 3, 5), draw(3, 11, 97)
+    heads = kv_heads * max(draw(1, 2, 3), -(-tp // kv_heads))
+    path = make_model(
+        tmp_path_factory.mktemp("drawn"),
+        draw(*FAMILIES),
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        hidden_size=heads * draw(3, 7),
+        head_dim=draw(4, 6),
+        intermediate_size=draw(1, 3, 23),
+        vocab_size=vocabulary,
+        tie_word_embeddings=draw(True, False),
+    )
+    lengths = [draw(2, 3, 150), *data.draw(st.lists(st.integers(1, 40), max_size=5))]
+    documents, folder = make_documents(lengths, vocabulary=vocabulary), ModelFolder.open(path)
+    options = {"sequence_parallel": draw(True, False), "micro_tokens": draw(1, 30, None)}
+    result = on_ranks(ranks.step, f"tp={tp},dp={dp}", folder, documents, **options)[-1]
+    assert_steps_match(result, on_ranks(ranks.step, "dp=1", folder, documents)[0], BETWEEN_LAYOUTS)
+    assert_steps_match(result, reference_step(path, documents), 10 * TO_TRANSFORMERS)
+
+
+@pytest.mark.parametrize(("layout", "micro_tokens"), [("dp=1", 100), ("dp=1", 15), ("dp=2", 100)])
+def test_loss_is_the_sum_over_all_targets(on_ranks, case, layout, micro_tokens):
+    folder, _, _ = case("llama")
+    short, long = Document(range(3)), Document(range(20, 35))
+    reference = load_reference(folder.path)
+    expected = (2 * reference_loss(reference, [short]) + 14 * reference_loss(reference, [long])) / 16
+    loss, _, _ = on_ranks(ranks.step, layout, folder, [short, long], micro_tokens=micro_tokens)[0]
+    assert loss == pytest.approx(expected.item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["dp=3", "tp=4", "dp=2,tp=2"])
+def test_ranks_without_targets_or_tokens(on_ranks, case, layout):
+    folder, _, _ = case("qwen3")
+    documents = [Document([5, 6]), Document([7, 8, 9], [-100] * 3), Document([4]), Document([])]
+    expected = reference_step(folder.path, documents[:3])
+    assert_steps_match(on_ranks(ranks.step, layout, folder, documents)[0], expected, TO_TRANSFORMERS)
+
+
+@pytest.mark.parametrize("layout", ["dp=3", "dp=2,tp=2"])
+@pytest.mark.parametrize("lengths", [(9,), (2, 30, 5, 7, 11, 3, 19)])
+def test_evaluation_counts_each_document_once(on_ranks, case, layout, lengths):
+    folder, documents = case("mistral")[0], make_documents(lengths)
+    expected = reference_loss(load_reference(folder.path), documents).item()
+    losses = on_ranks(ranks.evaluate, layout, folder, documents, micro_tokens=16)
+    assert losses == pytest.approx([expected] * len(losses), rel=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["dp=1", "tp=3"])
+def test_the_loss_in_many_chunks(on_ranks, case, layout):
+    def in_chunks(mesh, *args):
+        with mock.patch("isoshard.parallel.loss.CHUNK_LOGITS", 200):
+            return ranks.step(mesh, *args)
+
+    folder, _, expected = case("llama")
+    assert_steps_match(on_ranks(in_chunks, layout, folder, DOCUMENTS)[0], expected, BETWEEN_LAYOUTS)
+
+
+def test_a_dropped_reduction_is_noticed(on_ranks, case):
+    def without_sums(mesh, *args):
+        from isoshard.mesh.axis import Pending
+
+        with mock.patch("isoshard.parallel.tensor1d._Exchange.leave", lambda _, term: Pending(term)):
+            return ranks.step(mesh, *args, sequence_parallel=False)
+
+    folder, expected, _ = case("llama")
+    with pytest.raises(AssertionError):
+        assert_steps_match(on_ranks(without_sums, "tp=2", folder, DOCUMENTS)[0], expected, TO_TRANSFORMERS)
+
+
+@pytest.mark.parametrize(
+    ("sequence_parallel", "per_layer"), [(True, {"gather": 6, "scatter_sum": 4}), (False, {"sum": 4})]
+)
+def test_a_layer_makes_the_documented_exchanges(on_ranks, tmp_path, sequence_parallel, per_layer):
+    def count(mesh, folder, documents):
+        model, calls = isoshard.Model(folder, mesh, sequence_parallel=sequence_parallel), Counter()
+
+        def counting(name, method):
+            def call(axis, x, *args, **kwargs):
+                calls[name] += x.shape[1:] == (30,)  # activations, as opposed to flat buckets
+                return method(axis, x, *args, **kwargs)
+
+            return call
+
+        names = ("sum", "gather", "scatter_sum")
+        with mock.patch.multiple(isoshard.Axis, **{n: counting(n, getattr(isoshard.Axis, n)) for n in names}):
+            model.backward(documents)
+        return calls
+
+    one, two = (
+        on_ranks(
+            count, "tp=2", ModelFolder.open(make_model(tmp_path / str(n), num_hidden_layers=n)), DOCUMENTS
+        )
+        for n in (1, 2)
+    )
+    assert two[0] - one[0] == per_layer
