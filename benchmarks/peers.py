@@ -1,0 +1,144 @@
+"""A training step of Transformers' own model under each peer, with its best documented settings.
+
+All use SDPA and fused AdamW, keep fp32 master weights, and take the mean loss over the step's targets.
+"""
+
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+
+@contextmanager
+def training_step(contender: str, model_name: str, precision: str, lr: float):
+    name, _, variant = contender.partition(", ")
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32, attn_implementation="sdpa")
+    model.config.use_cache = False
+    if name != "one process" and name not in _DEEPSPEED:
+        dist.init_process_group("gloo")
+    peer = _PEERS[name](model.train(), precision == "bf16", lr)
+    forward = torch.compile(peer.model) if variant == "compiled" else peer.model
+
+    def step(documents):
+        targets = sum(label != -100 for _, labels in documents for label in labels[1:])
+        mine = documents
+        if peer.replicas > 1:  # neighbours in length go to different ranks, which evens the work
+            mine = sorted(documents, key=lambda document: len(document[0]))[dist.get_rank() :: peer.replicas]
+        batches, total = (
+            [[document] for document in mine] if variant == "unpadded" else [mine],
+            torch.zeros(()),
+        )
+        for batch in batches:
+            # Padding on the right needs no mask under causal attention, so SDPA keeps its fast path.
+            ids = pad_sequence([torch.tensor(ids) for ids, _ in batch], True)
+            labels = pad_sequence([torch.tensor(labels) for _, labels in batch], True, -100)
+            with nullcontext() if batch is batches[-1] else peer.accumulating():
+                with torch.autocast("cpu", torch.bfloat16, enabled=peer.autocast):
+                    loss = forward(input_ids=ids, labels=labels, num_items_in_batch=targets).loss
+                peer.backward(loss * peer.replicas)
+            total += loss.detach()
+        peer.update()
+        if peer.replicas > 1:
+            dist.all_reduce(total)
+        return total.item()
+
+    yield step
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class OneProcess:
+    replicas = 1
+
+    def __init__(self, model, bf16, lr):
+        self.model, self.autocast = model, bf16
+        self.parallelize()
+        kinds = {}
+        for parameter in self.model.parameters():  # fused kernels cannot mix DTensors with plain ones
+            kinds.setdefault(type(parameter), []).append(parameter)
+        self.groups = list(kinds.values())
+        self.optimizer = torch.optim.AdamW(
+            [{"params": g} for g in self.groups], lr, weight_decay=0, fused=True
+        )
+
+    def parallelize(self):
+        pass
+
+    def accumulating(self):
+        return getattr(self.model, "no_sync", nullcontext)()
+
+    def backward(self, loss):
+        loss.backward()
+
+    def update(self):
+        norms = [torch.nn.utils.get_total_norm([p.grad for p in group]) for group in self.groups]
+        norm = torch.stack([n.full_tensor() if hasattr(n, "full_tensor") else n for n in norms]).norm()
+        for group in self.groups:
+            torch.nn.utils.clip_grads_with_norm_(group, 1.0, norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class DDP(OneProcess):
+    replicas = 2
+
+    def parallelize(self):
+        self.model = torch.nn.parallel.DistributedDataParallel(
+            self.model, gradient_as_bucket_view=True, broadcast_buffers=False
+        )
+
+
+class FSDP2(OneProcess):
+    replicas = 2
+
+    def parallelize(self):
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = dist.init_device_mesh("cpu", (2,))
+        policy = MixedPrecisionPolicy(torch.bfloat16 if self.autocast else None, torch.float32)
+        for module in (*self.model.model.layers, self.model):
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        self.autocast = False
+
+
+class DTensorTP(OneProcess):
+    def parallelize(self):
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+        mesh = dist.init_device_mesh("cpu", (2,))
+        columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
+        plan = {name: ColwiseParallel() for name in columns}
+        plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+        for layer in self.model.model.layers:
+            parallelize_module(layer, mesh, plan)
+
+
+class ZeRO1:
+    replicas, autocast = 2, False
+
+    def __init__(self, model, bf16, lr):
+        import deepspeed
+
+        config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0, "bf16": {"enabled": bf16}}
+        optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
+        deepspeed.init_distributed("gloo")
+        self.model, *_ = deepspeed.initialize(
+            model=model, optimizer=optimizer, config=config | self.settings()
+        )
+        self.backward, self.update = self.model.backward, self.model.step
+
+    def settings(self):
+        return {"zero_optimization": {"stage": 1}}
+
+
+class AutoTP(ZeRO1):
+    replicas = 1
+
+    def settings(self):
+        return super().settings() | {"tensor_parallel": {"autotp_size": 2}}
+
+
+_DEEPSPEED = {"ZeRO-1": ZeRO1, "AutoTP": AutoTP}
+_PEERS = {"one process": OneProcess, "DDP": DDP, "FSDP2": FSDP2, "DTensor TP": DTensorTP} | _DEEPSPEED

@@ -1,0 +1,113 @@
+"""Time isoshard beside its peers on two CPU ranks, in turn, and print Markdown tables.
+
+make bench ARGS="--chats gsm8k-chat.jsonl"
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from workloads import OURS, WORKLOADS
+
+HERE = Path(__file__).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+LIBRARIES = ("isoshard", "Gloo", "MPICH", "DeepSpeed")
+
+
+def launch(contender: str, worker: str, *arguments: str) -> list[dict]:
+    """Each rank's report, or none if the contender fails."""
+    launcher = TORCHRUN
+    if contender.startswith(("isoshard", "one process")):
+        launcher = [sys.executable]
+    elif contender == "MPICH":
+        launcher = ["mpiexec", "-n", "2", sys.executable]
+    # LOCAL_SIZE turns on DeepSpeed's shared memory.
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_SIZE": "2"}
+    if launcher is TORCHRUN:
+        environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // 2))
+    with tempfile.TemporaryDirectory() as result:
+        command = [*launcher, str(HERE / worker), contender, *arguments, result]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        reports = [json.loads(file.read_text()) for file in sorted(Path(result).iterdir())]
+    print(f"{contender}: {'done' if reports else 'failed' + done.stderr[-4000:]}", file=sys.stderr)
+    return reports
+
+
+def table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n")
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def train(name: str, options: argparse.Namespace) -> None:
+    workload = WORKLOADS[name]
+    contenders = [c for c in (*OURS, *workload.peers) if re.search(options.only, c)]
+    rates, last = defaultdict(list), {}
+    with tempfile.TemporaryDirectory() as folder:
+        job = workload.write(Path(folder), options.chats)
+        steps = json.loads(job.read_text())["steps"]
+        tokens = [sum(len(ids) for ids, _ in step) for step in steps]
+        for contender in contenders * options.rounds:
+            if reports := launch(contender, "train_worker.py", str(job)):
+                timed = list(zip(tokens, reports[0]["seconds"], strict=True))[workload.warmup :]
+                rates[contender] += [count / seconds for count, seconds in timed]
+                last[contender] = max(report["peak_gib"] for report in reports), reports[0]["loss"]
+    best = max((median(rates[peer]) for peer in workload.peers if peer in rates), default=float("nan"))
+    rows = [
+        [
+            c,
+            f"{median(rates[c]):,.0f}",
+            f"{median(rates[c]) / best:.2f}",
+            f"{last[c][0]:.2f}",
+            f"{last[c][1]:.4f}",
+        ]
+        for c in sorted(rates, key=lambda c: -median(rates[c]))
+    ]
+    rows += [[c, "failed", "", "", ""] for c in contenders if c not in rates]
+    table(f"{name}: {workload.title}", ["", "tokens/s", "x best peer", "GiB a rank", "last loss"], rows)
+
+
+def collectives(options: argparse.Namespace) -> None:
+    libraries, timings = [name for name in LIBRARIES if re.search(options.only, name)], defaultdict(dict)
+    for library in libraries * options.rounds:
+        for report in launch(library, "collectives_worker.py")[:1]:
+            for case, timing in report.items():
+                timings[case].setdefault(library, []).append(timing)
+    rows = []
+    for case in sorted(timings, key=lambda case: case.split()[0]):
+        call, size = case.split()
+        times = {
+            library: [median(timing[kind] for timing in rounds) for kind in ("mean", "median")]
+            for library, rounds in timings[case].items()
+        }
+        cells = [" / ".join(f"{t:,.0f}" for t in times.get(library, ())) for library in libraries]
+        pairs = zip(times.get("Gloo", ()), times.get("isoshard", ()), strict=False)
+        rows.append([call, f"{int(size) >> 10:,}", *cells, " / ".join(f"{a / b:.1f}" for a, b in pairs)])
+    table("Collectives: microseconds a call, mean / median", ["", "KiB", *libraries, "x Gloo"], rows)
+
+
+def main() -> None:
+    everything = [*WORKLOADS, "collectives"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}")
+    parser.add_argument("--chats", type=Path, help="a .jsonl file of chats, for workload C")
+    parser.add_argument("--rounds", type=int, default=2, help="how often each contender takes its turn")
+    parser.add_argument("--only", default="", help="a regular expression that picks contenders")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(everything):
+        parser.error(f"{', '.join(unknown)} is not among {', '.join(everything)}")
+    if "C" in options.parts and options.chats is None:
+        parser.error("workload C needs --chats")
+    for part in options.parts:
+        collectives(options) if part == "collectives" else train(part, options)
+
+
+if __name__ == "__main__":
+    main()
