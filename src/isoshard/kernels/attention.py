@@ -55,11 +55,10 @@ class _Tiled(torch.autograd.Function):
     ) -> Tensor:
         ctx.tiles = attention_tiles.plan(tuple(lengths), window)
         v = v.contiguous()  # a view would keep the whole fused projection alive
-        out, log2_sums = attention_tiles.forward(q, k, v, ctx.tiles)
-        ctx.save_for_backward(q, k, v, out, log2_sums)
+        out, peaks, sums = attention_tiles.forward(q, k, v, ctx.tiles)
+        ctx.save_for_backward(q, k, v, out, peaks, sums)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log2_sums = ctx.saved_tensors
-        return *attention_tiles.backward(grad, q, k, v, out, log2_sums, ctx.tiles), None, None
+        return *attention_tiles.backward(grad, *ctx.saved_tensors, ctx.tiles), None, None

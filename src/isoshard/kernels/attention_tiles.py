@@ -1,8 +1,8 @@
 """FlashAttention's algorithm (Dao et al. 2022) out of matrix products, for the CPU.
 
 Only the tiles that the mask leaves are computed. The query heads of one KV head are stacked as rows,
-so the products are large. Scores are always formed in at least fp32: in bf16 a score of 100 is off by up
-to a quarter, and real models reach far higher.
+so the products are large. A score is never rounded to bf16 before its row's largest is taken off: at 100
+it would be off by up to a quarter, and real models reach far higher.
 """
 
 import math
@@ -40,6 +40,10 @@ class Tile:
         """The tile on the diagonal comes first, as there every query has a key."""
         return self.keys.stop == self.queries.stop
 
+    def rows(self, group: int) -> slice:
+        """Its queries' place, with ``group`` heads stacked for each token."""
+        return slice(self.queries.start * group, self.queries.stop * group)
+
 
 @lru_cache(maxsize=4)
 def plan(lengths: tuple[int, ...], window: int | None) -> list[Tile]:
@@ -58,14 +62,18 @@ def plan(lengths: tuple[int, ...], window: int | None) -> list[Tile]:
     return tiles
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile]) -> tuple[Tensor, Tensor]:
-    """The output, and the base-2 logarithm of each softmax's sum as ``[tokens, heads, 1]``."""
-    scores_of = _Scores(q, k)
-    values = _by_head(v, v)
-    totals = torch.empty_like(scores_of.queries)
+def forward(q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile]) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, then each softmax's largest base-2 score and its sum relative to that.
+
+    Together the last two are its log-sum-exp. Both are ``[tokens, heads, 1]``.
+    """
+    exact, group = wide(q.dtype), q.shape[1] // k.shape[1]
+    queries, keys, values = _by_head(q, k, exact).mul_(_scale(q)), _by_head(k, k, exact), _by_head(v, k)
+    totals = torch.empty_like(queries)
     peaks, sums = (totals.new_empty(*totals.shape[:2], 1) for _ in range(2))
     for tile in tiles:
-        rows, scores = scores_of(tile)
+        rows = tile.rows(group)
+        scores = _masked(matmul(queries[:, rows], keys[:, tile.keys].mT), tile, group)
         peak = scores.amax(dim=-1, keepdim=True)
         if not tile.is_first:
             peak = torch.maximum(peak, peaks[:, rows])
@@ -79,51 +87,61 @@ def forward(q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile]) -> tuple[Tensor,
             sums[:, rows].mul_(decay).add_(weight_sum)
             totals[:, rows].mul_(decay).add_(total)
         peaks[:, rows] = peak
-    return _by_token(totals.div_(sums), q, q.dtype), _by_token(sums.log2_().add_(peaks), q, sums.dtype)
+    return _by_token(totals.div_(sums), q, q.dtype), _by_token(peaks, q, exact), _by_token(sums, q, exact)
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log2_sums: Tensor, tiles: list[Tile]
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, peaks: Tensor, sums: Tensor, tiles: list[Tile]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    scores_of, exact = _Scores(q, k), wide(q.dtype)
+    exact, group, size = wide(q.dtype), q.shape[1] // k.shape[1], q.shape[-1]
+    grad = (grad.to(exact) / sums).to(q.dtype)  # so that the weights need no dividing
     expected = (grad.to(exact) * out.to(exact)).sum(dim=-1, keepdim=True)
-    queries, keys, values, grads, expected, log2_sums = (
-        _by_head(x, k) for x in (q, k, v, grad, expected, log2_sums)
-    )
-    grad_q, grad_k, grad_v = (torch.zeros_like(x, dtype=exact) for x in (queries, keys, values))
+    queries, keys = _subtracting(q, k, peaks / _scale(q))
+    grads, values = _subtracting(grad, v, expected)
+    plain_keys = _by_head(k, k)
+    grad_q = torch.empty(*queries.shape[:2], size, dtype=exact, device=q.device)
+    # Transposed, so that their products transpose a thin operand and not the tile.
+    grad_k, grad_v = torch.zeros(2, k.shape[1], size, len(k), dtype=exact, device=q.device)
     for tile in tiles:
-        rows, scores = scores_of(tile)
-        weights = scores.sub_(log2_sums[:, rows]).exp2_()
-        grad_out = grads[:, rows]
-        grad_v[:, tile.keys].add_(matmul(weights.to(q.dtype).mT, grad_out))
-        grad_weights = matmul(grad_out, values[:, tile.keys].mT).to(exact)
-        grad_scores = grad_weights.sub_(expected[:, rows]).mul_(weights).to(q.dtype)
-        grad_q[:, rows].add_(matmul(grad_scores, keys[:, tile.keys]))
-        grad_k[:, tile.keys].add_(matmul(grad_scores.mT, queries[:, rows]))
-    scale = q.shape[-1] ** -0.5
+        rows = tile.rows(group)
+        query, grad_out = queries[:, rows], grads[:, rows]
+        weights = _masked(matmul(query, keys[:, tile.keys].mT, _scale(q)), tile, group).exp2_()
+        grad_v[..., tile.keys].add_(matmul(grad_out[..., :size].mT, weights))
+        grad_scores = matmul(grad_out, values[:, tile.keys].mT).mul_(weights)
+        grad_k[..., tile.keys].add_(matmul(query[..., :size].mT, grad_scores))
+        term = matmul(grad_scores, plain_keys[:, tile.keys])
+        if tile.is_first:
+            grad_q[:, rows] = term
+        else:
+            grad_q[:, rows].add_(term)
     return (
-        _by_token(grad_q.mul_(scale), q, q.dtype),
-        _by_token(grad_k.mul_(scale), k, k.dtype),
-        _by_token(grad_v, v, v.dtype),
+        _by_token(grad_q.mul_(size**-0.5), q, q.dtype),
+        _by_token(grad_k.mul_(size**-0.5).mT, k, k.dtype),
+        _by_token(grad_v.mT, v, v.dtype),
     )
 
 
-class _Scores:
-    """Masked scores, scaled for a base-2 exponential."""
+def _scale(q: Tensor) -> float:
+    return LOG2_E / math.sqrt(q.shape[-1])
 
-    def __init__(self, q: Tensor, k: Tensor) -> None:
-        self._group = q.shape[1] // k.shape[1]
-        self.queries = _by_head(q, k, wide(q.dtype)).mul_(LOG2_E / math.sqrt(q.shape[-1]))
-        self._keys = _by_head(k, k, wide(k.dtype))
 
-    def __call__(self, tile: Tile) -> tuple[slice, Tensor]:
-        """The tile's rows among the stacked queries, and its scores."""
-        rows = slice(tile.queries.start * self._group, tile.queries.stop * self._group)
-        scores = matmul(self.queries[:, rows], self._keys[:, tile.keys].mT)
-        for edge in tile.edges:
-            triangle = _triangle(edge.is_future, self._group, scores.dtype, scores.device)
-            scores[..., edge.columns].add_(triangle[: scores.shape[1], edge.part])
-        return rows, scores
+def _subtracting(x: Tensor, y: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """``x`` and ``y`` by head, with two more features that make their product ``x @ y.T - shift``.
+
+    The subtraction then happens in the product's fp32 accumulator, before the result is rounded, and
+    costs no pass over the tile. Two bf16 features hold the shift to 16 bits.
+    """
+    high = shift.to(x.dtype)
+    left = torch.cat([x, high, (shift - high).to(x.dtype)], dim=-1)
+    right = torch.cat([y, y.new_full((*y.shape[:2], 2), -1)], dim=-1)
+    return _by_head(left, y), _by_head(right, y)
+
+
+def _masked(scores: Tensor, tile: Tile, group: int) -> Tensor:
+    for edge in tile.edges:
+        triangle = _triangle(edge.is_future, group, scores.dtype, scores.device)
+        scores[..., edge.columns].add_(triangle[: scores.shape[1], edge.part])
+    return scores
 
 
 def _edge(is_future: bool, corner: int, side: int, keys: slice) -> Edge | None:

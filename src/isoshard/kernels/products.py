@@ -10,18 +10,21 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 _ONEDNN_MULTIPLIES = 1 << 20  # smaller products do not repay its cost per call
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """``a @ b`` for two matrices or two equal stacks of them, outside autograd."""
+def matmul(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
+    """``alpha * a @ b`` for two matrices or two equal stacks of them, outside autograd."""
     if (
         a.dtype is torch.float32
         and a.is_cpu
         and _HAS_ONEDNN
         and a.shape[-2] * a.shape[-1] * b.shape[-1] >= _ONEDNN_MULTIPLIES
     ):
+        a = a if alpha == 1 else a * alpha
         if a.dim() == 2:
             return _onednn(a, b)
         return torch.stack([_onednn(*pair) for pair in zip(a.unbind(), b.unbind(), strict=True)])
-    return a @ b
+    if alpha != 1:
+        return torch.baddbmm(a.new_empty(()), a, b, beta=0, alpha=alpha)
+    return torch.mm(a, b) if a.dim() == 2 else torch.bmm(a, b)
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:

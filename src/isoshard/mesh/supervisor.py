@@ -97,5 +97,6 @@ def _report(error: Exception) -> bytes:
 
 
 if __name__ == "__main__":
+    _, folder_name, rank_count, device_type, *sys.argv = sys.argv  # the ranks see the caller's arguments
     # Tearing PyTorch down takes a noticeable while and has nothing to save.
-    os._exit(supervise(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]))
+    os._exit(supervise(Path(folder_name), int(rank_count), device_type))
