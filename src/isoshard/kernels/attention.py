@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from isoshard.kernels import attention_tiles
+from isoshard.kernels.attention_mask import causal_mask
 
 
 def attend(
@@ -53,12 +54,12 @@ class _Tiled(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], window: int | None
     ) -> Tensor:
-        ctx.tiles = attention_tiles.plan(tuple(lengths), window)
-        v = v.contiguous()  # a view would keep the whole fused projection alive
-        out, peaks, sums = attention_tiles.forward(q, k, v, ctx.tiles)
-        ctx.save_for_backward(q, k, v, out, peaks, sums)
+        ctx.mask = causal_mask(tuple(lengths), window, group=q.shape[1] // k.shape[1])
+        out, saved = attention_tiles.forward(q, k, v, ctx.mask)
+        ctx.save_for_backward(out, *saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *attention_tiles.backward(grad, *ctx.saved_tensors, ctx.tiles), None, None
+        out, *saved = ctx.saved_tensors
+        return *attention_tiles.backward(grad, out, attention_tiles.Saved(*saved), ctx.mask), None, None
