@@ -27,15 +27,11 @@ def output_and_gradients(kernel, dtype, lengths, groups, window, key_offset=0):
     return [x.double() for x in (out, *torch.autograd.grad(out, inputs, grad.bfloat16().to(dtype)))]
 
 
-def fused(q, k, v, lengths, groups, window):
-    return attend_fused(q, k, v, lengths, window)
-
-
-@pytest.mark.parametrize(("kernel", "groups"), [(attend, (1, 3)), (attend, (2, 2)), (fused, (2, 2))])
+@pytest.mark.parametrize(("kernel", "groups"), [(attend, (1, 3)), (attend, (2, 2)), (attend_fused, (1, 3))])
 @pytest.mark.parametrize("window", [None, 1, 7, 128, 200, 1100])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 2e-5)])
 def test_attention(kernel, groups, window, dtype, tolerance):
-    case = (1, 129, 1300, 17), groups, window
+    case = (1, 129, 1300, 17, 200, 90, 2), groups, window
     expected = output_and_gradients(plain_attention, torch.float64, *case)
     torch.testing.assert_close(
         output_and_gradients(kernel, dtype, *case), expected, rtol=tolerance, atol=tolerance
@@ -44,7 +40,7 @@ def test_attention(kernel, groups, window, dtype, tolerance):
 
 def test_fused_attention_takes_no_tokens():
     inputs = [torch.empty(0, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    gradients = torch.autograd.grad(attend_fused(*inputs, (), None).sum(), inputs)
+    gradients = torch.autograd.grad(attend_fused(*inputs, (), (2, 2), None).sum(), inputs)
     assert [g.shape for g in gradients] == [x.shape for x in inputs]
 
 
@@ -53,7 +49,7 @@ def test_bf16_attention_is_as_accurate_as_pytorchs(key_offset):
     """A large bias on the keys, as Qwen2 has, gives scores in the hundreds."""
     case = (300, 1300), (2, 2), None, key_offset
     exact = output_and_gradients(plain_attention, torch.float64, *case)
-    ours, theirs = (output_and_gradients(kernel, torch.bfloat16, *case) for kernel in (attend, fused))
+    ours, theirs = (output_and_gradients(kernel, torch.bfloat16, *case) for kernel in (attend, attend_fused))
     for mine, peer, truth in zip(ours, theirs, exact, strict=True):
         assert (mine - truth).norm() < 2 * (peer - truth).norm()
 

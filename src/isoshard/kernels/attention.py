@@ -1,7 +1,6 @@
 """Causal attention over packed documents, with grouped query heads and an optional window."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from isoshard.kernels import attention_tiles
-from isoshard.kernels.attention_mask import causal_mask
+from isoshard.kernels.attention_plan import Plan, plan_attention
 
 
 def attend(
@@ -21,23 +20,21 @@ def attend(
     differ, and a kernel left to guess would pair them evenly. A token sees the last ``window`` tokens,
     itself included.
     """
-    kernel = _Tiled.apply if q.is_cpu else attend_fused
-    runs = [(group, len(list(run))) for group, run in groupby(groups)]
-    if len(runs) == 1:
-        return kernel(q, k, v, lengths, window)
-    queries = q.split([group * heads for group, heads in runs], dim=1)
-    keys, values = (x.split([heads for _, heads in runs], dim=1) for x in (k, v))
-    return torch.cat(
-        [kernel(*qkv, lengths, window) for qkv in zip(queries, keys, values, strict=True)], dim=1
-    )
+    if q.is_cpu:
+        return _Tiled.apply(q, k, v, plan_attention(tuple(lengths), tuple(groups), window))
+    return attend_fused(q, k, v, lengths, groups, window)
 
 
-def attend_fused(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], window: int | None) -> Tensor:
-    """PyTorch's own attention, a document at a time, for equal groups."""
+def attend_fused(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], groups: Sequence[int], window: int | None
+) -> Tensor:
+    """The same by PyTorch's own attention, a document at a time."""
     if not lengths:
         return q + (k.sum() + v.sum())  # nothing to compute, but backward must still reach all three
-    # The kernel that takes fp32 and masks in linear memory wants as many KV heads as query heads.
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    k, v = (
+        torch.cat([head.expand(-1, n, -1) for head, n in zip(x.split(1, dim=1), groups, strict=True)], dim=1)
+        for x in (k, v)
+    )
     outputs = []
     for document in zip(*(x.split(list(lengths)) for x in (q, k, v)), strict=True):
         length, mask = len(document[0]), None
@@ -51,15 +48,14 @@ def attend_fused(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], window
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], window: int | None
-    ) -> Tensor:
-        ctx.mask = causal_mask(tuple(lengths), window, group=q.shape[1] // k.shape[1])
-        out, saved = attention_tiles.forward(q, k, v, ctx.mask)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        out, saved = attention_tiles.forward(q, k, v, plan)
+        ctx.plan, ctx.shapes = plan, (q.shape, k.shape, v.shape)
         ctx.save_for_backward(out, *saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, *saved = ctx.saved_tensors
-        return *attention_tiles.backward(grad, out, attention_tiles.Saved(*saved), ctx.mask), None, None
+        grads = attention_tiles.backward(grad, out, attention_tiles.Saved(*saved), ctx.plan)
+        return *(rows.view(shape) for rows, shape in zip(grads, ctx.shapes, strict=True)), None

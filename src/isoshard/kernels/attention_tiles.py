@@ -1,30 +1,31 @@
 """Attention out of matrix products, tile by tile, for the CPU (after FlashAttention, Dao et al. 2022).
 
-Only the tiles that the mask leaves are computed, and the query heads of one KV head are stacked as rows,
-so the products are large. Between two products a tile takes a single pass, its exponential: whatever a
-softmax subtracts from a row is subtracted inside the product, as extra features. That also keeps bf16
-scores accurate, because it happens before they are rounded.
+Between two products a tile takes a single pass. Whatever a softmax subtracts from a row is subtracted
+inside the product: queries carry it as two extra features, where keys carry -1. That also keeps bf16
+scores accurate, because it happens before they are rounded. The values' -1 likewise sums the weights.
 
 Any shift near a row's largest score will do, so the largest is first guessed from the two keys that most
-often have it: the oldest and the query's own. Only where that proves far off is it searched for.
+often have it: the query's own and its oldest. Only where that proves far off is it searched for.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from isoshard.kernels.attention_mask import Mask
+from isoshard.kernels.attention_plan import Band, Order, Plan, Tile
 from isoshard.kernels.precision import wide
 from isoshard.kernels.products import matmul
 from isoshard.kernels.softmax import LOG2_E
 
+_EXTRA = 2  # features; two bf16 numbers hold a shift to 16 bits
 _SUMS_ALLOWED = 2.0**-8, 2.0**20  # beyond these, the scores that matter are too far from 0 for bf16
 
 
 class Saved(NamedTuple):
-    """What backward needs, by head. The first three have two extra features; see ``_by_head``."""
+    """The packed inputs, and the sum of each query's weights."""
 
     queries: Tensor
     keys: Tensor
@@ -32,94 +33,105 @@ class Saved(NamedTuple):
     sums: Tensor
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Saved]:
-    kv_heads, size = k.shape[1:]
-    queries, keys, values = _by_head(q, kv_heads, 0), _by_head(k, kv_heads, -1), _by_head(v, kv_heads, -1)
-    grouped = q.unflatten(1, (kv_heads, -1))
-    guess = torch.maximum(*((grouped * key[:, :, None]).sum(dim=-1) for key in (k, k[mask.oldest])))
-    queries[..., size] = guess.transpose(0, 1).flatten(1)
-    totals, sums = _weighted_sums(queries, keys, values, mask)
+def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> tuple[Tensor, Saved]:
+    size = q.shape[-1]
+    q_rows, k_rows, ones = q.reshape(-1, size), k.reshape(-1, size), q.new_ones(size)
+    guess = torch.maximum(*(k_rows.index_select(0, rows).mul_(q_rows).mv(ones) for rows in plan.landmarks))
+    queries, keys, values = _pack(q, plan.queries, guess), _pack(k, plan.keys), _pack(v, plan.keys)
+    totals = _weighted_sums(queries, keys, values, plan)
+    sums = -totals[:, -1]
     if not torch.equal(sums, sums.clamp(*_SUMS_ALLOWED)):
-        _subtract(queries, _largest_scores(queries, keys, mask))
-        totals, sums = _weighted_sums(queries, keys, values, mask)
-    return _by_token(totals.div_(sums), q.shape, q.dtype), Saved(queries, keys, values, sums)
+        _set_shift(queries, _largest_scores(queries, keys, plan))
+        totals = _weighted_sums(queries, keys, values, plan)
+    totals = totals.index_select(0, plan.queries.places)
+    sums = -totals[:, -1:]
+    return (totals[:, :size] / sums).to(q.dtype).view(q.shape), Saved(queries, keys, values, sums)
 
 
-def backward(grad: Tensor, out: Tensor, saved: Saved, mask: Mask) -> tuple[Tensor, Tensor, Tensor]:
+def backward(grad: Tensor, out: Tensor, saved: Saved, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
     queries, keys, values, sums = saved
-    (kv_heads, tokens, _), size = keys.shape, out.shape[-1]
+    size, exact = out.shape[-1], sums.dtype
     # Dividing the gradient by the sums spares every tile the division.
-    divisors = sums.view(kv_heads, tokens, out.shape[1] // kv_heads).transpose(0, 1).reshape(*out.shape[:2], 1)
-    grad = grad.to(sums.dtype).div(divisors).to(out.dtype)
-    grads = _by_head(grad, kv_heads, 0)
-    expected = (grad.to(sums.dtype) * out.to(sums.dtype)).sum(dim=-1)
-    _subtract(grads, expected.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1))
+    grad = (grad.reshape(-1, size).to(exact) / sums).to(out.dtype)
+    expected = (grad.to(exact) * out.view(-1, size).to(exact)).mv(sums.new_ones(size))
+    grads = _pack(grad.view(out.shape), plan.queries, expected)
 
-    grad_q = sums.new_empty(*queries.shape[:2], size)
-    # Transposed, so that their products transpose a thin operand and not the tile.
-    grad_k, grad_v = sums.new_zeros(2, kv_heads, size, tokens)
-    for tile in mask.tiles:
-        query, key, grad_out = queries[:, tile.rows], keys[:, tile.keys], grads[:, tile.rows]
-        weights = tile.hide(matmul(query, key.mT, _scale(size))).exp2_()
-        grad_v[..., tile.keys].add_(matmul(grad_out[..., :size].mT, weights))
-        grad_scores = matmul(grad_out, values[:, tile.keys].mT).mul_(weights)
-        grad_k[..., tile.keys].add_(matmul(query[..., :size].mT, grad_scores))
-        _accumulate(grad_q[:, tile.rows], matmul(grad_scores, key[..., :size]), tile.is_first)
-    kv_shape = tokens, kv_heads, size
-    return (
-        _by_token(grad_q.mul_(size**-0.5), out.shape, out.dtype),
-        _by_token(grad_k.mul_(size**-0.5).mT, kv_shape, out.dtype),
-        _by_token(grad_v.mT, kv_shape, out.dtype),
-    )
+    grad_q, grad_k, grad_v = (torch.empty_like(x) for x in (queries, keys, values))
+    for stack in plan.stacks:
+        stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
+        # Transposed, so that their products transpose a thin operand and not the tile.
+        key_sums, value_sums = sums.new_zeros(2, *stack_keys.mT.shape)
+        for band in stack.bands:
+            query, grad_out, terms = band.queries.of(queries), band.queries.of(grads), _Sum()
+            for tile, key, weights in _weights(band, query, stack_keys):
+                value_sums[: len(key), :, tile.keys].add_(matmul(grad_out.mT, weights))
+                grad_scores = matmul(grad_out, stack_values[: len(key), tile.keys].mT).mul_(weights)
+                key_sums[: len(key), :, tile.keys].add_(matmul(query.mT, grad_scores))
+                terms.add(matmul(grad_scores, key, size**-0.5))
+            band.queries.of(grad_q).copy_(terms.total)
+        stack.keys.of(grad_k).copy_(key_sums.mul_(size**-0.5).mT)
+        stack.keys.of(grad_v).copy_(value_sums.mT)
+    return _unpack(grad_q, plan.queries), _unpack(grad_k, plan.keys), _unpack(grad_v, plan.keys)
 
 
-def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-    """For each query, the sum of the values times their weights, and the sum of the weights."""
-    size = keys.shape[-1] - 2
-    totals = queries.new_empty(*queries.shape[:2], size, dtype=wide(queries.dtype))
-    sums = totals.new_empty(*queries.shape[:2], 1)
-    for tile in mask.tiles:
-        weights = tile.hide(matmul(queries[:, tile.rows], keys[:, tile.keys].mT, _scale(size))).exp2_()
-        _accumulate(totals[:, tile.rows], matmul(weights, values[:, tile.keys, :size]), tile.is_first)
-        _accumulate(sums[:, tile.rows], weights.sum(dim=-1, keepdim=True, dtype=sums.dtype), tile.is_first)
-    return totals, sums
+def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
+    totals = torch.empty_like(queries, dtype=wide(queries.dtype))
+    for stack in plan.stacks:
+        stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
+        for band in stack.bands:
+            terms = _Sum()
+            for tile, _, weights in _weights(band, band.queries.of(queries), stack_keys):
+                terms.add(matmul(weights, stack_values[: len(weights), tile.keys]))
+            band.queries.of(totals).copy_(terms.total)
+    return totals
 
 
-def _largest_scores(queries: Tensor, keys: Tensor, mask: Mask) -> Tensor:
-    queries, keys = (x[..., :-2].to(wide(x.dtype)) for x in (queries, keys))
-    largest = queries.new_full(queries.shape[:2], -math.inf)
-    for tile in mask.tiles:
-        scores = tile.hide(matmul(queries[:, tile.rows], keys[:, tile.keys].mT))
-        largest[:, tile.rows].clamp_(min=scores.amax(dim=-1))
-    return largest
+def _weights(band: Band, query: Tensor, keys: Tensor) -> Iterator[tuple[Tile, Tensor, Tensor]]:
+    """Each tile of the band, with its keys and its weights before normalising."""
+    scale = LOG2_E / math.sqrt(query.shape[-1] - _EXTRA)
+    for tile in band.tiles:
+        key = keys[: len(query), tile.keys].contiguous()
+        yield tile, key, tile.hide(matmul(query, key.mT, scale)).exp2_()
 
 
-def _scale(size: int) -> float:
-    return LOG2_E / math.sqrt(size)
+def _largest_scores(queries: Tensor, keys: Tensor, plan: Plan) -> Tensor:
+    queries, keys = (x[:, :-_EXTRA].to(wide(x.dtype)).contiguous() for x in (queries, keys))
+    largest = queries.new_full((len(queries), 1), -math.inf)
+    for stack in plan.stacks:
+        for band in stack.bands:
+            query = band.queries.of(queries)
+            for tile in band.tiles:
+                scores = tile.hide(matmul(query, stack.keys.of(keys)[: len(query), tile.keys].mT))
+                band.queries.of(largest).clamp_(min=scores.amax(dim=-1, keepdim=True))
+    return largest.squeeze(1)
 
 
-def _accumulate(total: Tensor, term: Tensor, is_first: bool) -> None:
-    total.copy_(term) if is_first else total.add_(term)
+class _Sum:
+    """A sum in at least fp32, which is not widened while it has one term."""
+
+    total: Tensor
+
+    def add(self, term: Tensor) -> None:
+        self.total = self.total.to(wide(term.dtype)).add_(term) if hasattr(self, "total") else term
 
 
-def _by_head(x: Tensor, kv_heads: int, extra: int) -> Tensor:
-    """``[tokens, heads, d]`` as ``[KV heads, tokens * group, d + 2]``, the last two features ``extra``.
-
-    With -1 there on one side of a product, the other side's two are subtracted from each of its rows.
-    """
+def _pack(x: Tensor, order: Order, shift: Tensor | None = None) -> Tensor:
+    """The rows of ``[tokens, heads, d]`` in the plan's order, followed by ``shift`` or else by -1."""
     tokens, heads, size = x.shape
-    out = x.new_empty(kv_heads, tokens, heads // kv_heads, size + 2)
-    out[..., :size], out[..., size:] = x.unflatten(1, (kv_heads, -1)).transpose(0, 1), extra
-    return out.flatten(1, 2)
+    rows = x.new_empty(tokens * heads + 1, size + _EXTRA)
+    rows[-1] = 0  # for the padding
+    rows[:-1, :size].unflatten(0, (tokens, heads)).copy_(x)
+    if shift is None:
+        rows[:, -1] = rows[:, -2] = -1
+    else:
+        _set_shift(rows[:-1], shift)
+    return rows.index_select(0, order.sources)
 
 
-def _subtract(by_head: Tensor, shift: Tensor) -> None:
-    """Split ``shift`` over the two extra features, which holds it to 16 bits in bf16."""
-    by_head[..., -2] = shift
-    by_head[..., -1] = shift - by_head[..., -2]
+def _set_shift(rows: Tensor, shift: Tensor) -> None:
+    high = shift.to(rows.dtype)
+    rows[:, -2], rows[:, -1] = high, shift - high
 
 
-def _by_token(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    out, group = x.new_empty(shape, dtype=dtype), shape[1] // len(x)
-    out.unflatten(1, (len(x), group)).copy_(x.unflatten(1, (shape[0], group)).transpose(0, 1))
-    return out
+def _unpack(packed: Tensor, order: Order) -> Tensor:
+    return packed.index_select(0, order.places)[:, :-_EXTRA]

@@ -8,10 +8,9 @@ import math
 import torch
 from torch import Tensor
 
-from isoshard.kernels.precision import wide
+from isoshard.kernels.precision import cached_rows, wide
 
 LOG2_E = math.log2(math.e)
-_CACHED_ELEMENTS = 1 << 17
 
 
 def log2_sum_exp(logits: Tensor) -> Tensor:
@@ -20,7 +19,7 @@ def log2_sum_exp(logits: Tensor) -> Tensor:
     if logits.numel() == 0:
         return logits.new_full((len(logits),), -math.inf, dtype=dtype)
     peaks, sums = [], []
-    for block in logits.split(_block_rows(logits)):
+    for block in logits.split(cached_rows(logits)):
         scaled = block.to(dtype, copy=True).mul_(LOG2_E)
         peaks.append(scaled.amax(dim=1, keepdim=True))
         sums.append(scaled.sub_(peaks[-1]).exp2_().sum(dim=1))
@@ -29,13 +28,7 @@ def log2_sum_exp(logits: Tensor) -> Tensor:
 
 def exp_shifted_(logits: Tensor, log2_divisors: Tensor) -> Tensor:
     """Replace each row with ``exp(row) / 2 ** log2_divisor``."""
-    rows = _block_rows(logits)
+    rows = cached_rows(logits)
     for block, shift in zip(logits.split(rows), log2_divisors[:, None].split(rows), strict=True):
         block.copy_(block.to(shift.dtype).mul_(LOG2_E).sub_(shift).exp2_())
     return logits
-
-
-def _block_rows(logits: Tensor) -> int:
-    if not logits.is_cpu:
-        return max(1, len(logits))
-    return max(1, _CACHED_ELEMENTS * torch.get_num_threads() // max(1, logits.shape[1]))

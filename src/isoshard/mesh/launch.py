@@ -18,7 +18,7 @@ import torch
 from isoshard.errors import InputError, RunError
 from isoshard.mesh.job import Job, leave
 from isoshard.mesh.layout import Layout
-from isoshard.mesh.machine import choose_device, require_devices
+from isoshard.mesh.machine import MALLOC_TUNABLES, choose_device, require_devices
 from isoshard.mesh.mesh import Mesh
 
 T = TypeVar("T")
@@ -80,7 +80,9 @@ def _run_locally(task: Callable[[Job], T], ranks: int, device: str) -> list[T]:
 
 def _local_environment() -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    tunables = ":".join(filter(None, [MALLOC_TUNABLES, os.environ.get("GLIBC_TUNABLES")]))
     return os.environ | {
+        "GLIBC_TUNABLES": tunables,
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from isoshard.kernels.precision import wide
+from isoshard.kernels.precision import add_widened_, wide
 from isoshard.kernels.products import matmul
 from isoshard.kernels.softmax import LOG2_E, exp_shifted_, log2_sum_exp
 from isoshard.mesh.axis import Axis
@@ -18,6 +19,7 @@ from isoshard.parallel.tensor import Cut
 from isoshard.parallel.weights import Weight
 
 CHUNK_LOGITS = 1 << 25  # on a CPU; a GPU needs larger products and takes four times as many
+_ROW_MULTIPLE = 8  # a document of 512 tokens has 511 targets, and products block such counts badly
 
 
 def cross_entropy(
@@ -49,15 +51,18 @@ class _CrossEntropy(torch.autograd.Function):
         loss = x.new_zeros((), dtype=wide(x.dtype))
         grad_rows, grad_head = [], None
         for rows, ids in zip(x.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            softmax = _Softmax(matmul(rows, value.t()), ids - vocabulary.own.start, axis)
+            rows = pad(rows, (0, 0, 0, -len(rows) % _ROW_MULTIPLE))  # zeros add nothing to grad_head
+            logits = matmul(rows, value.t())
+            softmax = _Softmax(logits[: len(ids)], ids - vocabulary.own.start, axis)
             loss -= softmax.log2_likelihood.sum() * (scale / LOG2_E)
             if needs_grad:
-                grad_logits = softmax.into_gradient(scale)
-                grad_rows.append(matmul(grad_logits, value))
-                term = matmul(grad_logits.t(), rows)
-                grad_head = term if grad_head is None else grad_head.to(loss.dtype).add_(term)
-                del grad_logits, term
-            del softmax  # or two chunks of logits would be alive at once
+                softmax.overwrite_with_gradient(scale)
+                grad_rows.append(matmul(logits, value)[: len(ids)])
+                if grad_head is None:
+                    grad_head = matmul(logits.t(), rows)
+                else:
+                    grad_head = add_widened_(grad_head.to(loss.dtype), matmul(logits.t(), rows))
+            del logits, softmax  # or two chunks of logits would be alive at once
         if needs_grad:
             ctx.head = head
             ctx.save_for_backward(torch.cat(grad_rows), grad_head)
@@ -76,28 +81,21 @@ class _Softmax:
     def __init__(self, logits: Tensor, columns: Tensor, axis: Axis) -> None:
         self._logits, width = logits, logits.shape[1]
         self._is_mine = (columns >= 0) & (columns < width)
-        self._columns = columns.clamp(0, max(0, width - 1))[:, None]
+        self._targets = torch.arange(len(logits), device=logits.device), columns.clamp(0, width - 1)
         log2_sum = log2_sum_exp(logits)
-        target = torch.where(self._is_mine, self._at_targets().to(log2_sum.dtype) * LOG2_E, 0)
-        log2_sums, targets = (
-            axis.gather(torch.stack([log2_sum, target])[None], [1] * axis.size).wait().unbind(1)
-        )
+        target = torch.zeros_like(log2_sum)
+        if width:
+            target = torch.where(self._is_mine, logits[self._targets].to(target.dtype) * LOG2_E, target)
+        mine = torch.stack([log2_sum, target])[None]
+        log2_sums, targets = axis.gather(mine, [1] * axis.size).wait().unbind(1)
         peak = log2_sums.amax(dim=0)
         self._log2_sum = (log2_sums - peak).exp2_().sum(dim=0).log2_() + peak
         self.log2_likelihood = targets.sum(dim=0) - self._log2_sum
 
-    def into_gradient(self, scale: float) -> Tensor:
-        """Overwrite the logits with ``scale * (softmax - one_hot)``."""
+    def overwrite_with_gradient(self, scale: float) -> None:
+        """Turn the logits into ``scale * (softmax - one_hot)``."""
         gradient = exp_shifted_(self._logits, self._log2_sum - math.log2(scale))
         if gradient.shape[1]:
             # Subtracted before rounding: for a well-learnt target the two nearly cancel.
             at_targets = torch.expm1(self.log2_likelihood / LOG2_E).mul_(scale).to(gradient.dtype)
-            gradient.scatter_(
-                1, self._columns, torch.where(self._is_mine, at_targets, self._at_targets())[:, None]
-            )
-        return gradient
-
-    def _at_targets(self) -> Tensor:
-        if not self._logits.shape[1]:
-            return self._logits.new_zeros(len(self._logits))
-        return self._logits.gather(1, self._columns).squeeze(1)
+            gradient[self._targets] = torch.where(self._is_mine, at_targets, gradient[self._targets])

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from isoshard.kernels.precision import wide
+from isoshard.kernels.precision import add_widened_, wide
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.parallel.weights import Box, Region, Weight
 
@@ -43,7 +43,7 @@ class Slot:
 
     def add(self, gradient: Tensor) -> None:
         if self.written:
-            self._gradient().add_(gradient)
+            add_widened_(self._gradient(), gradient)
         else:
             self._gradient().copy_(gradient)
         self.written = True
