@@ -20,9 +20,9 @@ def log2_sum_exp(logits: Tensor) -> Tensor:
         return logits.new_full((len(logits),), -math.inf, dtype=dtype)
     peaks, sums = [], []
     for block in logits.split(cached_rows(logits)):
-        scaled = block.to(dtype, copy=True).mul_(LOG2_E)
-        peaks.append(scaled.amax(dim=1, keepdim=True))
-        sums.append(scaled.sub_(peaks[-1]).exp2_().sum(dim=1))
+        exact = block.to(dtype)
+        peaks.append(exact.amax(dim=1, keepdim=True).mul_(LOG2_E))
+        sums.append(_exp_shifted(exact, peaks[-1]).sum(dim=1))
     return torch.cat(sums).log2_() + torch.cat(peaks).squeeze(1)
 
 
@@ -30,5 +30,9 @@ def exp_shifted_(logits: Tensor, log2_divisors: Tensor) -> Tensor:
     """Replace each row with ``exp(row) / 2 ** log2_divisor``."""
     rows = cached_rows(logits)
     for block, shift in zip(logits.split(rows), log2_divisors[:, None].split(rows), strict=True):
-        block.copy_(block.to(shift.dtype).mul_(LOG2_E).sub_(shift).exp2_())
+        block.copy_(_exp_shifted(block.to(shift.dtype), shift))
     return logits
+
+
+def _exp_shifted(x: Tensor, log2_divisor: Tensor) -> Tensor:
+    return torch.add(-log2_divisor, x, alpha=LOG2_E).exp2_()

@@ -5,6 +5,7 @@ it spares the caller's script an ``if __name__`` guard. PyTorch is imported once
 The caller and the ranks talk through files in a private folder; see ``launch.py``.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -30,6 +31,7 @@ _CAUSE_SECONDS = 2.0  # how long a rank that lost a peer lets the peer's own fai
 
 def supervise(folder: Path, ranks: int, device: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the caller's to handle
+    gc.freeze()  # or each full collection in a rank walks, and so copies, all of PyTorch's objects
     fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=_be_rank, args=(folder, rank, ranks, device)) for rank in range(ranks)]
     running = {}
