@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from isoshard.kernels.attention import attend, attend_fused
-from isoshard.kernels.products import matmul
+from isoshard.kernels.products import batched_matmul, matmul
 from isoshard.kernels.random import fill_normal_
 
 
@@ -65,7 +65,9 @@ def test_large_fp32_products(stack, form_a, form_b):
 
     torch.manual_seed(0)
     a, b = make(131, 97, form_a), make(97, 211, form_b)
-    torch.testing.assert_close(matmul(a, b).double(), a.double() @ b.double(), rtol=0, atol=1e-4)
+    product = batched_matmul(a, b, 0.25) * 4 if stack else matmul(a, b)
+    torch.testing.assert_close(product.double(), a.double() @ b.double(), rtol=0, atol=1e-4)
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 def test_random_numbers_are_normal_and_depend_only_on_coordinates():

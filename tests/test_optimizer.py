@@ -83,11 +83,13 @@ def test_gradients_set_off_during_backward(on_ranks, folder):
         from isoshard.training.bucket import Bucket, Slot
 
         model, seen = isoshard.Model(folder, mesh), []
-        add, reduce = Slot.add, Bucket.reduce
+        add, reduce = Slot.add_product, Bucket.reduce
         with (
-            mock.patch.object(Slot, "add", lambda s, g: (seen.append(("add", s.box.name)), add(s, g))),
             mock.patch.object(
-                Bucket, "reduce", lambda b: (seen.append(("sum", b.slots[0].box.name)), reduce(b))
+                Slot, "add_product", lambda s, *g: (seen.append(("add", s.boxes[0].name)), add(s, *g))
+            ),
+            mock.patch.object(
+                Bucket, "reduce", lambda b: (seen.append(("sum", b.slots[0].boxes[0].name)), reduce(b))
             ),
         ):
             model.backward(STEPS[0])

@@ -8,25 +8,25 @@ from torch.nn.functional import silu
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """``silu(gate) * up``, where the two are the halves of the last dimension."""
-    return _SwiGLU.apply(gate_up)
+    """``silu(gate) * up``, where the two are the halves of each row."""
+    gate, up = gate_up.tensor_split(2, dim=1)
+    return _SwiGLU.apply(gate_up) if gate_up.requires_grad else silu(gate).mul_(up)
 
 
 class _SwiGLU(torch.autograd.Function):
-    """Keeps only its input, and writes both halves of the gradient in place."""
+    """Keeps the derivatives by gate and up in place of the two, so backward is one multiplication."""
 
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        gate, up = gate_up.tensor_split(2, dim=-1)
-        return silu(gate).mul_(up)
+        gate, up = gate_up.tensor_split(2, dim=1)
+        derivatives = gate_up.new_empty(len(gate), 2, gate.shape[1])
+        by_gate, by_up = derivatives.unbind(1)
+        torch.ops.aten.silu_backward.grad_input(up, gate, grad_input=by_gate)
+        torch.ops.aten.silu.out(gate, out=by_up)
+        ctx.save_for_backward(derivatives)
+        return by_up * up
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (gate_up,) = ctx.saved_tensors
-        gate, up = gate_up.tensor_split(2, dim=-1)
-        result = torch.empty_like(gate_up)
-        grad_gate, grad_up = result.tensor_split(2, dim=-1)
-        torch.mul(silu(gate), grad, out=grad_up)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
-        return result
+        (derivatives,) = ctx.saved_tensors
+        return (derivatives * grad[:, None]).flatten(1)

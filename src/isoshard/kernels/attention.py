@@ -51,11 +51,12 @@ class _Tiled(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         out, saved = attention_tiles.forward(q, k, v, plan)
         ctx.plan, ctx.shapes = plan, (q.shape, k.shape, v.shape)
-        ctx.save_for_backward(out, *saved)
+        ctx.save_for_backward(out, *saved[:-1], *saved.weights)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        out, *saved = ctx.saved_tensors
-        grads = attention_tiles.backward(grad, out, attention_tiles.Saved(*saved), ctx.plan)
+        out, queries, keys, values, sums, *weights = ctx.saved_tensors
+        saved = attention_tiles.Saved(queries, keys, values, sums, weights)
+        grads = attention_tiles.backward(grad, out, saved, ctx.plan)
         return *(rows.view(shape) for rows, shape in zip(grads, ctx.shapes, strict=True)), None

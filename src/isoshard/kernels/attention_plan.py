@@ -56,6 +56,7 @@ class Tile(NamedTuple):
 
 class Band(NamedTuple):
     queries: Block
+    end: int  # the position after its last query
     tiles: list[Tile]
 
 
@@ -93,7 +94,9 @@ def plan_attention(lengths: tuple[int, ...], groups: tuple[int, ...], window: in
     starts = [0, *accumulate(lengths)][:-1]
     problems = [
         _Problem(group, length, start, first_head, kv_head)
-        for kv_head, (group, first_head) in enumerate(zip(groups, accumulate(groups, initial=0), strict=False))
+        for kv_head, (group, first_head) in enumerate(
+            zip(groups, accumulate(groups, initial=0), strict=False)
+        )
         for length, start in zip(lengths, starts, strict=True)
         if length
     ]
@@ -105,13 +108,15 @@ def plan_attention(lengths: tuple[int, ...], groups: tuple[int, ...], window: in
         for first in range(0, longest, step):
             span, reach = range(first, min(first + step, longest)), length > first
             block = queries.add(start[reach], length[reach], span, first_head[reach], group)
-            bands.append(Band(block, list(_tiles(span, window, group))))
+            bands.append(Band(block, span.stop, list(_tiles(span, window, group))))
         stacks.append(Stack(keys.add(start, length, range(longest), kv_head, 1), bands))
 
     own = np.arange(tokens)
     oldest = np.maximum(np.repeat(np.array(starts, dtype=int), lengths), own - (window or tokens) + 1)
     served_by = np.repeat(np.arange(kv_heads), groups)
-    own_rows, oldest_rows = (torch.from_numpy(t[:, None] * kv_heads + served_by).flatten() for t in (own, oldest))
+    own_rows, oldest_rows = (
+        torch.from_numpy(t[:, None] * kv_heads + served_by).flatten() for t in (own, oldest)
+    )
     return Plan(stacks, queries.order(), keys.order(), (own_rows, oldest_rows))
 
 
@@ -157,7 +162,9 @@ def _edge(is_future: bool, corner: int, side: int, keys: slice) -> _Edge | None:
     start, stop = max(keys.start, corner), min(keys.stop, corner + side)
     if start >= stop:
         return None
-    return _Edge(is_future, slice(start - keys.start, stop - keys.start), slice(start - corner, stop - corner))
+    return _Edge(
+        is_future, slice(start - keys.start, stop - keys.start), slice(start - corner, stop - corner)
+    )
 
 
 @cache
@@ -174,7 +181,12 @@ class _Packer:
         self._sources = [np.empty(0, dtype=np.int64)]
 
     def add(
-        self, start: NDArray[np.int64], length: NDArray[np.int64], span: range, head: NDArray[np.int64], group: int
+        self,
+        start: NDArray[np.int64],
+        length: NDArray[np.int64],
+        span: range,
+        head: NDArray[np.int64],
+        group: int,
     ) -> Block:
         """The positions ``span`` of each document, with ``group`` heads from its ``head`` on."""
         position = np.arange(span.start, span.stop)[:, None]

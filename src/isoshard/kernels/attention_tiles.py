@@ -9,28 +9,29 @@ often have it: the query's own and its oldest. Only where that proves far off is
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from isoshard.kernels.attention_plan import Band, Order, Plan, Tile
+from isoshard.kernels.attention_plan import Order, Plan, Tile
 from isoshard.kernels.precision import wide
-from isoshard.kernels.products import matmul
+from isoshard.kernels.products import batched_matmul
 from isoshard.kernels.softmax import LOG2_E
 
 _EXTRA = 2  # features; two bf16 numbers hold a shift to 16 bits
+_KEPT_KEYS = 512  # the weights of a document's start are few, so backward need not form them again
 _SUMS_ALLOWED = 2.0**-8, 2.0**20  # beyond these, the scores that matter are too far from 0 for bf16
 
 
 class Saved(NamedTuple):
-    """The packed inputs, and the sum of each query's weights."""
+    """The packed inputs, the sum of each query's weights, and the weights of the tiles that are kept."""
 
     queries: Tensor
     keys: Tensor
     values: Tensor
     sums: Tensor
+    weights: list[Tensor]
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> tuple[Tensor, Saved]:
@@ -38,18 +39,18 @@ def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> tuple[Tensor, Saved]
     q_rows, k_rows, ones = q.reshape(-1, size), k.reshape(-1, size), q.new_ones(size)
     guess = torch.maximum(*(k_rows.index_select(0, rows).mul_(q_rows).mv(ones) for rows in plan.landmarks))
     queries, keys, values = _pack(q, plan.queries, guess), _pack(k, plan.keys), _pack(v, plan.keys)
-    totals = _weighted_sums(queries, keys, values, plan)
+    totals, kept = _weighted_sums(queries, keys, values, plan)
     sums = -totals[:, -1]
     if not torch.equal(sums, sums.clamp(*_SUMS_ALLOWED)):
         _set_shift(queries, _largest_scores(queries, keys, plan))
-        totals = _weighted_sums(queries, keys, values, plan)
+        totals, kept = _weighted_sums(queries, keys, values, plan)
     totals = totals.index_select(0, plan.queries.places)
     sums = -totals[:, -1:]
-    return (totals[:, :size] / sums).to(q.dtype).view(q.shape), Saved(queries, keys, values, sums)
+    return (totals[:, :size] / sums).to(q.dtype).view(q.shape), Saved(queries, keys, values, sums, kept)
 
 
 def backward(grad: Tensor, out: Tensor, saved: Saved, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
-    queries, keys, values, sums = saved
+    (queries, keys, values, sums, _), kept = saved, iter(saved.weights)
     size, exact = out.shape[-1], sums.dtype
     # Dividing the gradient by the sums spares every tile the division.
     grad = (grad.reshape(-1, size).to(exact) / sums).to(out.dtype)
@@ -63,35 +64,38 @@ def backward(grad: Tensor, out: Tensor, saved: Saved, plan: Plan) -> tuple[Tenso
         key_sums, value_sums = sums.new_zeros(2, *stack_keys.mT.shape)
         for band in stack.bands:
             query, grad_out, terms = band.queries.of(queries), band.queries.of(grads), _Sum()
-            for tile, key, weights in _weights(band, query, stack_keys):
-                value_sums[: len(key), :, tile.keys].add_(matmul(grad_out.mT, weights))
-                grad_scores = matmul(grad_out, stack_values[: len(key), tile.keys].mT).mul_(weights)
-                key_sums[: len(key), :, tile.keys].add_(matmul(query.mT, grad_scores))
-                terms.add(matmul(grad_scores, key, size**-0.5))
+            for tile in band.tiles:
+                key = stack_keys[: len(query), tile.keys].contiguous()
+                weights = next(kept) if band.end <= _KEPT_KEYS else _weights(query, key, tile)
+                value_sums[: len(key), :, tile.keys].add_(batched_matmul(grad_out.mT, weights))
+                grad_scores = batched_matmul(grad_out, stack_values[: len(key), tile.keys].mT).mul_(weights)
+                key_sums[: len(key), :, tile.keys].add_(batched_matmul(query.mT, grad_scores))
+                terms.add(batched_matmul(grad_scores, key, size**-0.5))
             band.queries.of(grad_q).copy_(terms.total)
         stack.keys.of(grad_k).copy_(key_sums.mul_(size**-0.5).mT)
         stack.keys.of(grad_v).copy_(value_sums.mT)
     return _unpack(grad_q, plan.queries), _unpack(grad_k, plan.keys), _unpack(grad_v, plan.keys)
 
 
-def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
-    totals = torch.empty_like(queries, dtype=wide(queries.dtype))
+def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> tuple[Tensor, list[Tensor]]:
+    totals, kept = torch.empty_like(queries, dtype=wide(queries.dtype)), []
     for stack in plan.stacks:
         stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
         for band in stack.bands:
-            terms = _Sum()
-            for tile, _, weights in _weights(band, band.queries.of(queries), stack_keys):
-                terms.add(matmul(weights, stack_values[: len(weights), tile.keys]))
+            query, terms = band.queries.of(queries), _Sum()
+            for tile in band.tiles:
+                weights = _weights(query, stack_keys[: len(query), tile.keys], tile)
+                terms.add(batched_matmul(weights, stack_values[: len(query), tile.keys]))
+                if band.end <= _KEPT_KEYS:
+                    kept.append(weights)
             band.queries.of(totals).copy_(terms.total)
-    return totals
+    return totals, kept
 
 
-def _weights(band: Band, query: Tensor, keys: Tensor) -> Iterator[tuple[Tile, Tensor, Tensor]]:
-    """Each tile of the band, with its keys and its weights before normalising."""
+def _weights(query: Tensor, key: Tensor, tile: Tile) -> Tensor:
+    """Before normalising."""
     scale = LOG2_E / math.sqrt(query.shape[-1] - _EXTRA)
-    for tile in band.tiles:
-        key = keys[: len(query), tile.keys].contiguous()
-        yield tile, key, tile.hide(matmul(query, key.mT, scale)).exp2_()
+    return tile.hide(batched_matmul(query, key.mT, scale)).exp2_()
 
 
 def _largest_scores(queries: Tensor, keys: Tensor, plan: Plan) -> Tensor:
@@ -101,7 +105,7 @@ def _largest_scores(queries: Tensor, keys: Tensor, plan: Plan) -> Tensor:
         for band in stack.bands:
             query = band.queries.of(queries)
             for tile in band.tiles:
-                scores = tile.hide(matmul(query, stack.keys.of(keys)[: len(query), tile.keys].mT))
+                scores = tile.hide(batched_matmul(query, stack.keys.of(keys)[: len(query), tile.keys].mT))
                 band.queries.of(largest).clamp_(min=scores.amax(dim=-1, keepdim=True))
     return largest.squeeze(1)
 

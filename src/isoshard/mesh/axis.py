@@ -56,10 +56,11 @@ class Axis:
             out = x.new_empty((sum(sizes), *x.shape[1:]))
         return Pending(out, self.transport.all_gather(_flat(out), _flat(x), _counts(x, sizes)))
 
-    def scatter_sum(self, x: Tensor, sizes: list[int]) -> Pending:
+    def scatter_sum(self, x: Tensor, sizes: list[int], dtype: torch.dtype | None = None) -> Pending:
+        """The sum is taken in ``dtype``, if that is given."""
         if self.transport is None:
-            return Pending(x)
-        out = x.new_empty((sizes[self.rank], *x.shape[1:]))
+            return Pending(x if dtype is None else x.to(dtype))
+        out = x.new_empty((sizes[self.rank], *x.shape[1:]), dtype=dtype)
         return Pending(out, self.transport.reduce_scatter(_flat(out), _flat(x), _counts(x, sizes)))
 
     def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Pending:

@@ -69,7 +69,16 @@ def _run_locally(task: Callable[[Job], T], ranks: int, device: str) -> list[T]:
     with tempfile.TemporaryDirectory(prefix="isoshard-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "task").write_bytes(cloudpickle.dumps(task))
-        command = [sys.executable, "-P", "-m", "isoshard.mesh.supervisor", name, str(ranks), device, *sys.argv]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "isoshard.mesh.supervisor",
+            name,
+            str(ranks),
+            device,
+            *sys.argv,
+        ]
         # The supervisor ends the job when its standard input closes, that is, when we do.
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=_local_environment()) as supervisor:
             status = supervisor.wait()

@@ -135,7 +135,9 @@ def _chunk(x: Tensor, start: int, step: int) -> Tensor:
 def _combine(out: Tensor, terms: list[Tensor], operation: Operation) -> None:
     """Reduce in rank order, so that every rank gets the same bits, rounding 16-bit sums only once."""
     total = terms[0]
-    if len(terms) > 2 and out.is_floating_point() and out.itemsize < 4:
+    if out.dtype is not total.dtype:
+        total = out.copy_(total)
+    elif len(terms) > 2 and out.is_floating_point() and out.itemsize < 4:
         total = total.float()
     for term in terms[1:-1]:
         total = operation(total, term)

@@ -15,7 +15,8 @@ class Transport(Protocol):
     """Collectives on flat, contiguous tensors. Each returns the work still in flight.
 
     Counts are in elements, by rank, and may differ or be zero. ``x`` may be ``out`` in
-    ``all_reduce``, and this rank's part of ``out`` in ``all_gather``.
+    ``all_reduce``, and this rank's part of ``out`` in ``all_gather``. In ``reduce_scatter``,
+    ``out`` may have a wider dtype, and the sum is taken in it.
     """
 
     def all_reduce(self, out: Tensor, x: Tensor) -> Sequence[Work]: ...
@@ -48,6 +49,7 @@ class GroupTransport:
         return [self._group.broadcast(part, root) for root, part in enumerate(parts) if len(part)]
 
     def reduce_scatter(self, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]:
+        x = x.to(out.dtype)
         if len(set(counts)) == 1:
             return [self._group._reduce_scatter_base(out, x, dist.ReduceScatterOptions())]
         return [self._group.reduce_scatter([out], [list(x.split(counts))])]

@@ -54,9 +54,13 @@ def boxes_of(name: str, regions: Mapping[int, Region], rank: int, used_alike: bo
 
 
 class GradientSink(Protocol):
-    """Where the gradient of one box is summed."""
+    """Where the gradient of some consecutive ``rows`` of a weight is summed."""
+
+    rows: slice
 
     def add(self, gradient: Tensor) -> None: ...
+
+    def add_product(self, a: Tensor, b: Tensor) -> None: ...
 
     def total(self) -> Tensor:
         """The running sum, to add to in place."""
@@ -75,21 +79,22 @@ class Weight(nn.Module):
         super().__init__()
         self.shapes, self.boxes, self.shape, self.fill = shapes, boxes, shape, fill
         self.value = torch.empty(shape, device="meta")
-        self.sinks: Sequence[GradientSink] = ()
+        self.sinks: Sequence[GradientSink] = ()  # for the boxes that contribute
 
     def forward(self) -> Tensor:
         """The value, for use in any differentiable PyTorch code."""
         return _Use.apply(self.value, self)
 
     def add_gradient(self, gradient: Tensor) -> None:
-        parts = gradient.split_with_sizes([box.shape[0] for box in self.boxes]) if self.boxes else ()
-        for box, sink, part in zip(self.boxes, self.sinks, parts, strict=True):
-            if box.contributes:
-                sink.add(part)
+        for sink in self.sinks:
+            sink.add(gradient[sink.rows])
 
     def add_product(self, grad_output: Tensor, input: Tensor) -> None:
         """Add the gradient that comes from ``output = input @ value.T``."""
-        self.add_gradient(matmul(grad_output.t(), input))
+        if len(self.sinks) == 1:
+            self.sinks[0].add_product(grad_output[:, self.sinks[0].rows].t(), input)
+        else:
+            self.add_gradient(matmul(grad_output.t(), input))
 
     def add_rows(self, rows: Tensor, gradient: Tensor) -> None:
         """Add the gradient that comes from ``value[rows]``, for a weight of one box."""

@@ -8,15 +8,25 @@ gradient norm, updates it and sends it to the rest. So copies cannot drift.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from isoshard.kernels.precision import add_widened_, wide
+from isoshard.kernels.products import matmul
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.parallel.weights import Box, Region, Weight
 
 ALIGNMENT = 256  # elements; every weight and every share starts on a multiple
+
+
+class Run(NamedTuple):
+    """Consecutive boxes of a weight that have the same holders."""
+
+    weight: Weight
+    boxes: list[Box]
+    rows: slice
 
 
 @dataclass(frozen=True)
@@ -34,44 +44,48 @@ class Piece:
 
 
 class Slot:
-    """A box's place in a bucket, and the sink for its gradient."""
+    """Consecutive boxes of a weight, at ``rows`` of it and at ``span`` of a bucket. Their gradient's sink."""
 
-    def __init__(self, bucket: "Bucket", weight: Weight, box: Box, start: int) -> None:
-        self.bucket, self.weight, self.box = bucket, weight, box
-        self.span = slice(start, start + box.size)
-        self.written = False  # the first gradient is copied in, which saves zeroing the buffer
+    def __init__(self, bucket: "Bucket", run: Run, start: int) -> None:
+        self.bucket, (self.weight, self.boxes, self.rows) = bucket, run
+        self.span = slice(start, start + sum(box.size for box in self.boxes))
+        self.written = False  # the first term is written, not added, which saves zeroing the buffer
 
     def add(self, gradient: Tensor) -> None:
         if self.written:
-            add_widened_(self._gradient(), gradient)
+            add_widened_(self.total(), gradient)
         else:
-            self._gradient().copy_(gradient)
-        self.written = True
+            self._claim(gradient.dtype).copy_(gradient)
+
+    def add_product(self, a: Tensor, b: Tensor) -> None:
+        if not self.written and self.bucket.terms(a.dtype).dtype is a.dtype:
+            matmul(a, b, out=self._claim(a.dtype))
+        else:
+            self.add(matmul(a, b))
 
     def total(self) -> Tensor:
-        if not self.written:
-            self._gradient().zero_()
-        self.written = True
-        return self._gradient()
+        was_written, total = self.written, self._claim(self.bucket.master.dtype)
+        return total if was_written else total.zero_()
 
-    def _gradient(self) -> Tensor:
-        return self.bucket.local_gradient()[self.span].view(self.box.shape)
+    def _claim(self, dtype: torch.dtype) -> Tensor:
+        self.written = True
+        return self.bucket.terms(dtype)[self.span].view(-1, *self.weight.shape[1:])
 
 
 class Bucket:
     """``values`` is the buffer in the compute dtype; ``master`` is this rank's share, in fp32 or more."""
 
-    def __init__(self, axis: Axis, contents: Sequence[tuple[Weight, Box]], dtype: torch.dtype) -> None:
+    def __init__(self, axis: Axis, contents: Sequence[Run], dtype: torch.dtype) -> None:
         self.axis = axis
         self.slots: list[Slot] = []
         end = matrices_end = 0
         # Matrices come first, so that weight decay applies to one stretch of each share.
-        for weight, box in sorted(contents, key=lambda item: -len(item[1].shape)):
-            if not self.slots or self.slots[-1].weight is not weight:
-                end = _round_up(end, ALIGNMENT)
-            self.slots.append(Slot(self, weight, box, end))
-            end += box.size
-            matrices_end = end if len(box.shape) > 1 else matrices_end
+        for run in sorted(contents, key=lambda run: -len(run.weight.shape)):
+            # Holders may split a weight's boxes into runs differently, so nothing is padded between those.
+            is_next_weight = not self.slots or self.slots[-1].weight is not run.weight
+            self.slots.append(Slot(self, run, _round_up(end, ALIGNMENT) if is_next_weight else end))
+            end = self.slots[-1].span.stop
+            matrices_end = end if len(run.weight.shape) > 1 else matrices_end
 
         size = _round_up(end, ALIGNMENT * axis.size) // axis.size
         self._sizes = [size] * axis.size
@@ -79,37 +93,42 @@ class Bucket:
         self.decayed = min(max(matrices_end - self._share.start, 0), size)
         self.values = torch.zeros(size * axis.size, dtype=dtype, device=axis.device)
         self.master = self.values[self._share].to(wide(dtype))
-        self._local: Tensor | None = None
-        self._reduced: Pending | None = None
+        self.clear_gradient()
 
-    def local_gradient(self) -> Tensor:
-        """This rank's terms. They take memory only from the first gradient until the reduction."""
-        if self._local is None:
-            self._local = self.master.new_empty(len(self.values))
-        return self._local
+    def clear_gradient(self, micro_batches: int = 1) -> None:
+        # The products of a lone micro-batch come out in the compute dtype, so they can travel in it.
+        is_narrow = micro_batches == 1 and self.axis.size > 1
+        self._sent_dtype = self.values.dtype if is_narrow else self.master.dtype
+        self._terms: Tensor | None = None
+        self._reduced: Pending | None = None
+        for slot in self.slots:
+            slot.written = False
+
+    def terms(self, dtype: torch.dtype) -> Tensor:
+        """This rank's terms of the gradient, in at least ``dtype``. They take memory only until reduced."""
+        if self._terms is None:
+            self._terms = torch.empty_like(self.values, dtype=torch.promote_types(dtype, self._sent_dtype))
+        elif self._terms.itemsize < dtype.itemsize:
+            self._terms = self._terms.to(dtype)
+        return self._terms
 
     def reduce(self) -> None:
         """Start summing the gradient, unless that has begun."""
         if self._reduced is not None:
             return
-        local, end = self.local_gradient(), 0
+        terms, end = self.terms(self._sent_dtype).to(self._sent_dtype), 0
         for slot in self.slots:
             if slot.written:
                 if end < slot.span.start:
-                    local[end : slot.span.start].zero_()
+                    terms[end : slot.span.start].zero_()
                 end = slot.span.stop
-        local[end:].zero_()
-        self._reduced, self._local = self.axis.scatter_sum(local, self._sizes), None
+        terms[end:].zero_()
+        self._reduced, self._terms = self.axis.scatter_sum(terms, self._sizes, self.master.dtype), None
 
     def gradient(self) -> Tensor:
         """This rank's share of the summed gradient."""
         assert self._reduced is not None
         return self._reduced.wait()
-
-    def clear_gradient(self) -> None:
-        self._local = self._reduced = None
-        for slot in self.slots:
-            slot.written = False
 
     def publish(self) -> Pending:
         """Start bringing every holder's ``values`` up to date with the masters."""
@@ -117,12 +136,15 @@ class Bucket:
         return self.axis.gather(share, self._sizes, out=self.values)
 
     def pieces(self) -> Iterator[Piece]:
+        share = self._sizes[0]
         for slot in self.slots:
-            start, stop = max(slot.span.start, self._share.start), min(slot.span.stop, self._share.stop)
-            at = start - self._share.start
-            for region in _rectangles(slot.box.region, start - slot.span.start, stop - slot.span.start):
-                yield Piece(slot.weight, slot.box.name, region, at)
-                at += math.prod(map(len, region))
+            at = slot.span.start - self._share.start
+            for box in slot.boxes:
+                start = max(at, 0)
+                for region in _rectangles(box.region, start - at, min(box.size, share - at)):
+                    yield Piece(slot.weight, box.name, region, start)
+                    start += math.prod(map(len, region))
+                at += box.size
 
 
 def _round_up(value: int, multiple: int) -> int:

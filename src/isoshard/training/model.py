@@ -66,9 +66,9 @@ class Model:
 
         A step without targets has neither.
         """
-        self.state.clear_gradient()
         targets = sum(document.targets for document in documents)
         *earlier, last = self._micro_batches(documents)
+        self.state.clear_gradient(len(earlier) + 1)
         if not targets:
             return None
         with torch.enable_grad():

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from isoshard.kernels.precision import wide
 from isoshard.mesh.mesh import Mesh
 from isoshard.parallel.weights import Box, Weight
-from isoshard.training.bucket import ALIGNMENT, Bucket, Piece, Slot
+from isoshard.training.bucket import ALIGNMENT, Bucket, Piece, Run, Slot
 
 
 class ShardedState:
@@ -20,13 +21,13 @@ class ShardedState:
         """A weight that several units share belongs to the first, whose backward comes last."""
         self.mesh, self.dtype = mesh, dtype
         self._slots: dict[Weight, list[Slot]] = {}
-        contents: dict[tuple[int, tuple[int, ...]], list[tuple[Weight, Box]]] = defaultdict(list)
+        contents: dict[tuple[int, tuple[int, ...]], list[Run]] = defaultdict(list)
         for index, unit in enumerate(units):
             for weight in unit.modules():
                 if isinstance(weight, Weight) and weight not in self._slots:
                     self._slots[weight] = []
-                    for box in weight.boxes:
-                        contents[index, self._all_holders(box)].append((weight, box))
+                    for run in _runs(weight):
+                        contents[index, self._all_holders(run.boxes[0])].append(run)
 
         keys = sorted(contents)  # ranks that share several buckets must come to them in one order
         axes = mesh.job.axes([holders for _, holders in keys])
@@ -35,10 +36,12 @@ class ShardedState:
         for (index, _), bucket in zip(keys, self.buckets, strict=True):
             self._unit_buckets[units[index]].append(bucket)
 
-        slot_of = {slot.box: slot for bucket in self.buckets for slot in bucket.slots}
+        for slot in sorted(
+            (slot for b in self.buckets for slot in b.slots), key=lambda slot: slot.rows.start
+        ):
+            self._slots[slot.weight].append(slot)
         for weight, slots in self._slots.items():
-            slots.extend(slot_of[box] for box in weight.boxes)
-            weight.sinks = slots
+            weight.sinks = [slot for slot in slots if slot.boxes[0].contributes]
         self.shapes = {name: shape for weight in self._slots for name, shape in weight.shapes.items()}
         self.has_gradient = False
 
@@ -55,9 +58,9 @@ class ShardedState:
             weight.value = self._value(weight, slots).requires_grad_()
         self.clear_gradient()
 
-    def clear_gradient(self) -> None:
+    def clear_gradient(self, micro_batches: int = 1) -> None:
         for bucket in self.buckets:
-            bucket.clear_gradient()
+            bucket.clear_gradient(micro_batches)
         self.has_gradient = False
 
     @contextmanager
@@ -97,16 +100,22 @@ class ShardedState:
         """A view of the bucket where the weight lies in one, and otherwise a copy."""
         if not slots:
             return torch.empty(weight.shape, dtype=self.dtype, device=self.mesh.device)
-        if all(slot.bucket is slots[0].bucket for slot in slots):
-            return (
-                slots[0].bucket.values[slots[0].span.start : slots[-1].span.stop].view(weight.shape).detach()
-            )
-        return torch.cat([slot.bucket.values[slot.span] for slot in slots]).view(weight.shape).detach()
+        parts = [slot.bucket.values[slot.span] for slot in slots]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(weight.shape).detach()
 
     def _reduce_after_backward(self, unit: nn.Module, inputs: tuple[Any, ...]) -> None:
         # Autograd goes from the newest operation to the oldest, so the unit is done before its input.
         if isinstance(inputs[0], Tensor):
             inputs[0].register_hook(partial(_reduce, self._unit_buckets[unit]))
+
+
+def _runs(weight: Weight) -> Iterator[Run]:
+    row = 0
+    for _, alike in groupby(weight.boxes, key=lambda box: (box.holders, box.contributes)):
+        boxes = list(alike)
+        rows = slice(row, row + sum(box.shape[0] for box in boxes))
+        yield Run(weight, boxes, rows)
+        row = rows.stop
 
 
 def _reduce(buckets: list[Bucket], _grad: Tensor) -> None:
