@@ -77,3 +77,15 @@ def test_random_numbers_are_normal_and_depend_only_on_coordinates():
     assert [(whole**power).mean().item() for power in (1, 2, 3, 4)] == pytest.approx([0, 1, 0, 3], abs=0.04)
     for matrix in (whole, whole.T):
         assert (torch.corrcoef(matrix) - torch.eye(len(matrix))).abs().max() < 0.25
+
+
+@pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
+def test_attention_when_the_largest_score_is_far_from_the_guess(window, dtype, tolerance):
+    def sharpened(kernel):
+        return lambda q, *rest: kernel(q * 64, *rest)
+
+    case = (700, 30), (1, 3), window
+    exact = output_and_gradients(sharpened(plain_attention), torch.float64, *case)
+    for mine, truth in zip(output_and_gradients(sharpened(attend), dtype, *case), exact, strict=True):
+        assert (mine - truth).norm() < tolerance * truth.norm()

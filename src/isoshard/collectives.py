@@ -6,6 +6,7 @@ Every call leaves its input untouched and takes uneven and empty shards. Slices 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 import torch
@@ -70,10 +71,8 @@ def all_to_all(
 
     Backward: the reverse exchange. ``sizes`` are the ranks' sizes along ``gather_dim``.
     """
-    shape = x.shape
-    theirs = [_resized(shape, gather_dim, size) for size in _shards(x, axis, gather_dim, sizes)]
-    sent = [_resized(shape, split_dim, size) for size in even_sizes(shape[split_dim], axis.size)]
-    received = [_resized(s, split_dim, even_sizes(s[split_dim], axis.size)[axis.rank]) for s in theirs]
+    theirs = tuple(_shards(x, axis, gather_dim, sizes))
+    sent, received = _traded(x.shape, theirs, split_dim, gather_dim, axis.rank)
     return _pair(
         x,
         axis,
@@ -135,6 +134,18 @@ def _shards(x: Tensor, axis: Axis, dim: int, sizes: Sequence[int] | None) -> lis
     if any(_resized(shape, dim, 0) != _resized(shapes[0], dim, 0) for shape in shapes):
         raise InputError(f"the ranks' shapes {shapes} may differ in dimension {dim} only")
     return [shape[dim] for shape in shapes]
+
+
+@lru_cache(maxsize=256)  # working them out takes as long as a small exchange
+def _traded(
+    shape: torch.Size, sizes: tuple[int, ...], split_dim: int, gather_dim: int, rank: int
+) -> tuple[list[_Shape], list[_Shape]]:
+    """The shapes that an all-to-all sends to each rank, and receives from each."""
+    ranks, theirs = len(sizes), [_resized(shape, gather_dim, size) for size in sizes]
+    return (
+        [_resized(shape, split_dim, size) for size in even_sizes(shape[split_dim], ranks)],
+        [_resized(other, split_dim, even_sizes(other[split_dim], ranks)[rank]) for other in theirs],
+    )
 
 
 def _resized(shape: _Shape, dim: int, size: int) -> list[int]:

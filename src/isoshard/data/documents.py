@@ -23,20 +23,17 @@ class Document:
     later id is one.
     """
 
-    __slots__ = ("ids", "labels")
+    __slots__ = ("ids", "labels", "targets")
 
     def __init__(self, ids: ArrayLike, labels: ArrayLike | None = None) -> None:
         self.ids = _integers(ids, "input_ids")
         self.labels = self.ids if labels is None else _integers(labels, "labels")
         if len(self.labels) != len(self.ids):
             raise InputError(f"there are {len(self.ids)} input_ids but {len(self.labels)} labels")
+        self.targets = int(np.count_nonzero(self.labels[1:] != IGNORED))
 
     def __len__(self) -> int:
         return len(self.ids)
-
-    @property
-    def targets(self) -> int:
-        return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
     def part(self, start: int, stop: int) -> "Document":
         return Document(self.ids[start:stop], self.labels[start:stop])

@@ -23,14 +23,14 @@ TILE_ELEMENTS = 1 << 19  # about what stays in a core's cache
 
 
 class Block(NamedTuple):
-    """``count`` matrices of ``rows`` rows each, from row ``start`` of a packed tensor."""
+    """``depth`` matrices of ``rows`` rows each, from row ``start`` of a packed tensor."""
 
     start: int
-    count: int
+    depth: int
     rows: int
 
     def of(self, packed: Tensor) -> Tensor:
-        return packed[self.start : self.start + self.count * self.rows].view(self.count, self.rows, -1)
+        return packed[self.start : self.start + self.depth * self.rows].view(self.depth, self.rows, -1)
 
 
 class _Edge(NamedTuple):

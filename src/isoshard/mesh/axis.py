@@ -73,6 +73,8 @@ class Axis:
 
     def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         """Every rank's ``values``, of which each must bring as many. Waits for the device."""
+        if self.transport is None:
+            return [list(values)]
         mine = torch.tensor([values], dtype=torch.int64, device=self.device)
         return self.gather(mine, [1] * self.size).wait().tolist()
 

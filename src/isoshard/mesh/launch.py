@@ -1,6 +1,7 @@
 """``isoshard.run``: start local ranks, or join torchrun's."""
 
 import atexit
+import gc
 import os
 import pickle
 import signal
@@ -61,8 +62,16 @@ def launched_ranks() -> int | None:
 
 @cache
 def _joined(device: str) -> Job:
-    atexit.register(leave)
+    atexit.register(_leave_joined)
     return Job.join(device)
+
+
+def _leave_joined() -> None:
+    # Gloo's threads end only when nothing refers to their group, and one that outlives the interpreter
+    # aborts the process.
+    leave()
+    _joined.cache_clear()
+    gc.collect()
 
 
 def _run_locally(task: Callable[[Job], T], ranks: int, device: str) -> list[T]:

@@ -5,8 +5,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -20,9 +19,9 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def write_folder(
-    out: Path, source: ModelFolder, shapes: Mapping[str, tuple[int, ...]], tensors: Iterator[Tensor]
+    out: Path, source: ModelFolder, shapes: Mapping[str, tuple[int, ...]], tensor_of: Callable[[str], Tensor]
 ) -> None:
-    """Write ``tensors``, which come in the order of ``shapes``, in ``source``'s dtypes and with its files.
+    """Write the tensors of ``shapes``, fetched in that order, in ``source``'s dtypes and with its files.
 
     ``out`` appears whole or not at all.
     """
@@ -33,7 +32,7 @@ def write_folder(
             copy = partial / file.relative_to(source.path)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
-        _write_weights(partial, source, shapes, tensors)
+        _write_weights(partial, source, shapes, tensor_of)
         partial.rename(out)
     except BaseException:
         shutil.rmtree(partial)
@@ -41,7 +40,10 @@ def write_folder(
 
 
 def _write_weights(
-    folder: Path, source: ModelFolder, shapes: Mapping[str, tuple[int, ...]], tensors: Iterator[Tensor]
+    folder: Path,
+    source: ModelFolder,
+    shapes: Mapping[str, tuple[int, ...]],
+    tensor_of: Callable[[str], Tensor],
 ) -> None:
     headers: list[dict[str, dict[str, object]]] = [{}]
     used = total = 0
@@ -63,8 +65,8 @@ def _write_weights(
         text += b" " * (-len(text) % 8)
         with open(folder / file, "wb") as stream:
             stream.write(len(text).to_bytes(8, "little") + text)
-            for name, tensor in zip(header, islice(tensors, len(header)), strict=True):
-                stream.write(tensor.to("cpu", source.dtype_of(name)).view(torch.uint8).numpy().data)
+            for name in header:
+                stream.write(tensor_of(name).to("cpu", source.dtype_of(name)).view(torch.uint8).numpy().data)
             stream.flush()
             os.fsync(stream.fileno())
     if len(headers) > 1:

@@ -2,8 +2,9 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor
 from isoshard.errors import InputError
 from isoshard.model.architecture import Architecture
 from isoshard.model.config import read_config
-from isoshard.parallel.weights import Region
+from isoshard.parallel.weights import Region, as_slices
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -39,7 +40,7 @@ class Stored:
     def read(self, region: Region = ()) -> Tensor:
         # Opened anew each time, so that the pages read do not pile up in this process.
         with _open(self.file) as file:
-            return file.get_slice(self.key)[(*(slice(span.start, span.stop) for span in region), ...)]
+            return file.get_slice(self.key)[(*as_slices(region), ...)]
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,11 @@ class ModelFolder:
 def _download(name: str, *patterns: str) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        with nullcontext() if sys.stderr.isatty() and WEIGHTS_INDEX in patterns else disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except HFValidationError:
         raise InputError(f"model {name!r} is neither a folder nor a name on the Hugging Face hub") from None
     except OSError as error:

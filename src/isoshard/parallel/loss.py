@@ -50,6 +50,7 @@ class _CrossEntropy(torch.autograd.Function):
         rows_allowed = max(1, logits_allowed // len(vocabulary.spans[0]))
         chunks = max(1, math.ceil(len(x) / rows_allowed))
         loss = x.new_zeros((), dtype=wide(x.dtype))
+        logits = x.new_empty(math.ceil(len(x) / chunks) + _ROW_MULTIPLE, len(value))  # one for all chunks
         grad_rows, grad_head, chunk = [], None, None
         for rows, ids in zip(x.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
             if chunk is not None and needs_grad:
@@ -57,8 +58,7 @@ class _CrossEntropy(torch.autograd.Function):
                 term = matmul(chunk.weights.t(), chunk.scaled_rows())
                 grad_head = term.to(loss.dtype) if grad_head is None else add_widened_(grad_head, term)
                 del term
-            del chunk  # or two chunks of logits would be alive at once
-            chunk = _Chunk(rows, value, ids - vocabulary.own.start, axis, scale)
+            chunk = _Chunk(rows, value, logits, ids - vocabulary.own.start, axis, scale)
             loss += chunk.loss
         ctx.head, ctx.earlier, ctx.last = head, (grad_rows, grad_head), chunk
         return loss
@@ -82,9 +82,12 @@ class _Chunk:
     thin operands, which saves a pass over the logits.
     """
 
-    def __init__(self, rows: Tensor, head: Tensor, columns: Tensor, axis: Axis, scale: float) -> None:
+    def __init__(
+        self, rows: Tensor, head: Tensor, buffer: Tensor, columns: Tensor, axis: Axis, scale: float
+    ) -> None:
         self._rows, count, width = rows, len(rows), len(head)
-        self.weights = matmul(_padded(rows), head.t())
+        padded = _padded(rows)
+        self.weights = matmul(padded, head.t(), out=buffer[: len(padded)])
         is_mine = (columns >= 0) & (columns < width)
         at_targets = torch.arange(count, device=rows.device), columns.clamp(0, width - 1)
         target = rows.new_zeros(count, dtype=wide(rows.dtype))

@@ -18,6 +18,10 @@ Region = tuple[range, ...]
 Fill = Literal["normal", "ones", "zeros"]
 
 
+def as_slices(region: Region) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop) for span in region)
+
+
 @dataclass(frozen=True)
 class Box:
     """The ``region`` of the global tensor ``name`` that this rank holds."""

@@ -86,25 +86,28 @@ class Model:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole weight in turn, under its Hugging Face name."""
-        return zip(self.state.shapes, self.state.whole_tensors(lambda bucket: bucket.master), strict=True)
+        return ((name, self._weight(name)) for name in self.state.shapes)
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
         """As ``weights``, for the gradients that ``backward`` took."""
         if not self.state.has_gradient:
             raise RunError("there are no gradients: they last from backward() until the optimizer's step")
-        return zip(self.state.shapes, self.state.whole_tensors(Bucket.gradient), strict=True)
+        return ((name, self.state.whole(name, Bucket.gradient)) for name in self.state.shapes)
 
     def export(self, out: str | PathLike[str]) -> None:
         """Write a Hugging Face folder, in the dtypes that the weights came in, to a new or empty ``out``."""
         path = Path(out).resolve()
         if self.mesh.job.gather_objects(is_used(path))[0]:
             raise InputError(f"{out} is already in use; export to a new or empty folder")
-        tensors = (tensor for _, tensor in self.weights())
         if self.mesh.rank == 0:
-            write_folder(path, self.folder, self.state.shapes, tensors)
-        for _ in tensors:  # the other ranks only contribute
-            pass
+            write_folder(path, self.folder, self.state.shapes, self._weight)
+        else:
+            for name in self.state.shapes:
+                self._weight(name)
         self.mesh.job.gather_objects(None)  # on return, any rank may read the folder
+
+    def _weight(self, name: str) -> Tensor:
+        return self.state.whole(name, lambda bucket: bucket.master)
 
     def _fill(self, bucket: Bucket, seed: int) -> None:
         for piece in bucket.pieces():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from isoshard.kernels.precision import wide
 from isoshard.mesh.mesh import Mesh
-from isoshard.parallel.weights import Box, Weight
+from isoshard.parallel.weights import Box, Weight, as_slices
 from isoshard.training.bucket import ALIGNMENT, Bucket, Piece, Run, Slot
 
 
@@ -43,6 +43,10 @@ class ShardedState:
         for weight, slots in self._slots.items():
             weight.sinks = [slot for slot in slots if slot.boxes[0].contributes]
         self.shapes = {name: shape for weight in self._slots for name, shape in weight.shapes.items()}
+        self._pieces: dict[str, list[tuple[Bucket, Piece]]] = defaultdict(list)
+        for bucket in self.buckets:
+            for piece in bucket.pieces():
+                self._pieces[piece.name].append((bucket, piece))
         self.has_gradient = False
 
     @torch.no_grad()
@@ -81,17 +85,12 @@ class ShardedState:
         rows = [torch.linalg.vector_norm(b.gradient().view(-1, ALIGNMENT), dim=1) for b in self.buckets]
         return self.mesh.world.sum(torch.cat(rows).double().square_().sum()).wait().sqrt().item()
 
-    def whole_tensors(self, share_of: Callable[[Bucket], Tensor]) -> Iterator[Tensor]:
-        """The global tensors of ``shapes`` in turn, put together on every rank from the owners' shares."""
-        pieces: dict[str, list[tuple[Bucket, Piece]]] = defaultdict(list)
-        for bucket in self.buckets:
-            for piece in bucket.pieces():
-                pieces[piece.name].append((bucket, piece))
-        for name, shape in self.shapes.items():
-            whole = torch.zeros(shape, dtype=wide(self.dtype), device=self.mesh.device)
-            for bucket, piece in pieces[name]:
-                whole[tuple(slice(s.start, s.stop) for s in piece.region)] = piece.within(share_of(bucket))
-            yield self.mesh.world.sum(whole, in_place=True).wait()
+    def whole(self, name: str, share_of: Callable[[Bucket], Tensor]) -> Tensor:
+        """A global tensor, put together on every rank from the owners' shares."""
+        whole = torch.zeros(self.shapes[name], dtype=wide(self.dtype), device=self.mesh.device)
+        for bucket, piece in self._pieces[name]:
+            whole[as_slices(piece.region)] = piece.within(share_of(bucket))
+        return self.mesh.world.sum(whole, in_place=True).wait()
 
     def _all_holders(self, box: Box) -> tuple[int, ...]:
         return tuple(sorted(rank for holder in box.holders for rank in self.mesh.layout.peers(holder, "dp")))

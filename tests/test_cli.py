@@ -1,0 +1,210 @@
+"""The commands, as users run them."""
+
+import json
+import math
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from oracle import assert_tensors_match, load_reference, make_documents, make_model, reference_loss
+from safetensors.torch import load_file
+from tokenizer import add_tokenizer
+
+from isoshard import Document
+from isoshard.cli.app import main
+
+DOCUMENTS = [*make_documents((9, 13, 17, 3, 20, 8)), Document([1] * 30, [-100] * 30), *make_documents((5,))]
+STEPS = [DOCUMENTS[:2], DOCUMENTS[2:4], DOCUMENTS[4:6], DOCUMENTS[6:7], DOCUMENTS[7:]]
+OPTIONS = ["--precision", "fp64", "--batch-tokens", "30", "--device", "cpu"]
+TRAINING = [*OPTIONS, "--steps", "7", "--lr", "0.01", "--seed", "5"]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    add_tokenizer(make_model(folder / "model"))
+    rows = [{"input_ids": d.ids.tolist(), "labels": d.labels.tolist()} for d in DOCUMENTS]
+    (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "model", folder / "data.jsonl"
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    def call(*arguments):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["isoshard", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capfd.readouterr()
+
+    return call
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def close_to(value, tolerance):
+    return None if value is None else pytest.approx(value, rel=tolerance)
+
+
+def assert_same_run(out, expected):
+    for line, other in zip(metrics(out), metrics(expected), strict=True):
+        for key in ("step", "loss", "grad_norm", "lr", "tokens", "targets"):
+            assert line[key] == close_to(other[key], 1e-9)
+    assert_tensors_match(*(load_file(run / "model" / "model.safetensors") for run in (out, expected)), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("layout", "schedule", "name", "extra"),
+    [
+        ("dp=2,tp=2", "cosine", "cosine_with_min_lr", {"min_lr": 0.01}),
+        ("auto", "linear", "polynomial", {"lr_end": 0.01}),
+        ("auto", "constant", "constant_with_warmup", {}),
+    ],
+)
+def test_training_follows_a_plain_transformers_loop(cli, inputs, tmp_path, layout, schedule, name, extra):
+    options = ["--optimizer", "sgd", "--lr", 0.1, "--min-lr", 0.01, "--warmup", 2, "--schedule", schedule]
+    status, stdout, stderr = cli(
+        "train",
+        *inputs,
+        "--out",
+        tmp_path,
+        "--layout",
+        layout,
+        "--epochs",
+        2,
+        "--no-shuffle",
+        *options,
+        *OPTIONS,
+    )
+    assert (status, stdout) == (0, "")
+    assert all(word in stderr for word in ("step 10/10", "loss", "tokens/s", "left"))
+
+    reference = load_reference(inputs[0])
+    optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+    scheduler = transformers.get_scheduler(name, optimizer, 2, 10, extra)
+    for step, (line, documents) in enumerate(zip(metrics(tmp_path), STEPS * 2, strict=True), start=1):
+        targets, loss, norm = sum(d.targets for d in documents), None, 0
+        optimizer.zero_grad()
+        if targets:
+            mean = reference_loss(reference, documents)
+            mean.backward()
+            loss, norm = mean.item(), torch.nn.utils.clip_grad_norm_(reference.parameters(), 1).item()
+        assert line.pop("seconds") > 0
+        assert line.pop("peak_memory_mib") > 50
+        expected = {"step": step, "loss": loss, "grad_norm": norm, "lr": scheduler.get_last_lr()[0]}
+        expected |= {"tokens": sum(map(len, documents)), "targets": targets}
+        assert line == {key: close_to(value, 1e-5) for key, value in expected.items()}
+        optimizer.step()
+        scheduler.step()
+    assert_tensors_match(
+        load_file(tmp_path / "model" / "model.safetensors"), dict(reference.named_parameters()), 1e-5
+    )
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model").chat_template
+
+
+def test_eval_prints_json_and_nothing_else(cli, inputs):
+    status, stdout, _ = cli("eval", *inputs, "--layout", "dp=3", "--json", *OPTIONS)
+    loss = reference_loss(load_reference(inputs[0]), DOCUMENTS).item()
+    expected = {"loss": loss, "perplexity": math.exp(loss), "targets": sum(d.targets for d in DOCUMENTS)}
+    assert (status, json.loads(stdout)) == (0, pytest.approx(expected, rel=1e-6))
+
+
+def test_the_run_says_how_many_rows_were_cut(cli, inputs):
+    assert "3 rows lost their end to --seq-len 15" in cli("eval", *inputs, "--seq-len", 15)[2]
+
+
+def test_training_from_a_config_alone(cli, inputs, tmp_path):
+    (tmp_path / "config.json").write_bytes((inputs[0] / "config.json").read_bytes())
+    assert cli("train", tmp_path, inputs[1], "--out", tmp_path / "run", "--init", "random")[0] == 0
+    (line,) = metrics(tmp_path / "run")
+    assert (line["lr"], line["loss"]) == (6e-4, pytest.approx(math.log(97), rel=0.02))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            ["--layout", "tp=8"],
+            "6 query heads, so tp=8 would leave a rank with none; on 8 ranks use dp=2,tp=4",
+        ),
+        (["--layout", "pp=2"], "on 2 ranks use tp=2 or dp=2"),
+        (["--steps", 1, "--epochs", 1], "give one"),
+        (["--steps", 0], "--steps is 0"),
+        (["--lr", "nan"], "--lr is nan"),
+        (["--betas", "0.9"], "--betas is '0.9'"),
+        (["--seq-len", 513], "limit of 512"),
+        (["\x1b[2J[red].jsonl"], r"\x1b[2J[red].jsonl does not exist"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(cli, inputs, tmp_path, arguments, message):
+    status, stdout, stderr = cli("train", *inputs, *arguments, "--out", tmp_path / "run")
+    assert (status, stdout, stderr.count("\n")) == (2, "", 1)
+    assert message in stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_mistake_found_on_the_ranks_is_told_once(cli, inputs):
+    status, _, stderr = cli("train", *inputs, "--out", inputs[1] / "run", "--layout", "dp=2", *OPTIONS)
+    assert (status, stderr.count("cannot be used"), "Traceback" in stderr) == (2, 1, False)
+
+
+def test_a_used_folder_is_refused_and_kept(cli, inputs, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    status, _, stderr = cli("train", *inputs, "--out", tmp_path)
+    assert (status, os.listdir(tmp_path)) == (2, ["notes"])
+    assert "already in use" in stderr
+
+
+def test_help_does_not_wait_for_pytorch():
+    command = [sys.executable, "-X", "importtime", "-m", "isoshard", "train", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--batch-tokens" in done.stdout
+    assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(("nodes", "layout"), [(1, "tp=2"), (2, "dp=2,tp=2")])
+def test_the_same_command_joins_torchrun(cli, inputs, tmp_path, nodes, layout):
+    """With two launchers as two machines, tp goes through shared memory and dp through Gloo."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--nnodes={nodes}"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [
+        "-m",
+        "isoshard",
+        "train",
+        *inputs,
+        "--out",
+        tmp_path / "joined",
+        "--layout",
+        layout,
+        *TRAINING,
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    launchers = [
+        subprocess.Popen([*launcher, f"--node-rank={n}", *command], env=environment) for n in range(nodes)
+    ]
+    try:
+        assert [process.wait(timeout=200) for process in launchers] == [0] * nodes
+    finally:
+        for process in launchers:
+            process.terminate()
+    assert cli("train", *inputs, "--out", tmp_path / "alone", *TRAINING)[0] == 0
+    assert_same_run(tmp_path / "joined", tmp_path / "alone")
+
+
+def test_the_documented_training_loop(inputs, tmp_path):
+    page = Path(__file__).parents[1] / "docs" / "python.md"
+    code = page.read_text().split("```python\n")[1].split("```")[0]
+    code = code.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(str(inputs[0])))
+    code = code.replace('"examples/chats.jsonl"', repr(str(inputs[1])))
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=200)
+    losses = [reference_loss(load_reference(folder), DOCUMENTS) for folder in (tmp_path / "tuned", inputs[0])]
+    assert losses[0] < losses[1]

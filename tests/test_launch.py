@@ -1,0 +1,97 @@
+"""``isoshard.run``: starting, failing and ending."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import isoshard
+from isoshard import collectives
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    (tmp_path / "helper.py").write_text("FACTOR = 10")
+    (tmp_path / "script.py").write_text("""
+import sys, torch, isoshard
+torch.ones(999, 999) @ torch.ones(999, 999)  # after this, a plain fork would hang
+
+def main(mesh, base, *, extra):
+    import helper
+    return (base + extra + mesh.rank * helper.FACTOR).item(), mesh.tp.size, sys.argv[1]
+
+print(isoshard.run(main, "tp=2", torch.tensor(1), extra=2, device="cpu"))
+""")
+    output = subprocess.check_output([sys.executable, tmp_path / "script.py", "word"], text=True, timeout=120)
+    assert output == "[(3, 2, 'word'), (13, 2, 'word')]\n"
+
+
+def fail(mesh, how):
+    if mesh.rank == 1:
+        if how == "raises":
+            raise KeyError("only here")
+        if how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if how == "differs":
+            collectives.reduce_scatter(torch.ones(6), mesh.tp, 0)
+        return
+    collectives.all_reduce(torch.ones(6), mesh.tp)
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "message"),
+    [
+        ("raises", KeyError, r"(?s)only here.*Raised on rank 1"),
+        ("dies", isoshard.RunError, "rank 1 was killed by SIGKILL"),
+        ("skips", isoshard.RunError, r"rank 1 ended while rank [02] waited for it in all_reduce"),
+        ("differs", isoshard.RunError, r"(?=.*rank 1 called reduce_scatter)(?=.*called all_reduce)"),
+    ],
+)
+def test_one_ranks_failure_ends_the_job_with_its_cause(how, error, message):
+    with pytest.raises(error, match=message):
+        isoshard.run(fail, "tp=3", how, device="cpu")
+
+
+@linux_only
+@pytest.mark.parametrize("victim", ["caller", "supervisor"])
+def test_no_rank_outlives_its_launcher(victim):
+    script = """
+import os, time, isoshard
+def main(mesh):
+    os.write(1, f"{os.getpid()} {os.getppid()}\\n".encode())
+    time.sleep(300)
+isoshard.run(main, "dp=2", device="cpu")
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as caller:
+        (first, supervisor), (second, _) = (map(int, caller.stdout.readline().split()) for _ in range(2))
+        os.kill(caller.pid if victim == "caller" else supervisor, signal.SIGKILL)
+        assert caller.communicate(timeout=60)[0] == b""  # ends only once every process has let go of the pipe
+    time.sleep(0.2)
+    for pid in (first, second, supervisor):
+        status = Path(f"/proc/{pid}/status")
+        assert not status.exists() or "zombie" in status.read_text()
+
+
+@linux_only
+def test_a_local_job_opens_no_network_socket_and_names_no_shared_memory():
+    def main(mesh):
+        collectives.all_reduce(torch.ones(1), mesh.tp)
+        paths = [os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")]
+        sockets = {path.split("socket:[")[1][:-1] for path in paths if "socket:[" in path}
+        local = {line.split()[6] for line in Path("/proc/net/unix").read_text().splitlines()[1:]}
+        return len(sockets), sockets - local, "/dev/shm" in Path("/proc/self/maps").read_text()
+
+    assert isoshard.run(main, "tp=2", device="cpu") == [(1, set(), False)] * 2
+
+
+def test_impossible_jobs_are_refused():
+    with pytest.raises(isoshard.InputError, match="neither cpu nor cuda"):
+        isoshard.run(print, "tp=2", device="gpu")
+    with pytest.raises(isoshard.InputError, match="at most 256"):
+        isoshard.run(print, "dp=1000", device="cpu")
