@@ -22,6 +22,9 @@ from oracle import (
 
 import isoshard
 from isoshard import Document
+from isoshard.data.plan import to_tokens
+from isoshard.mesh.job import Job
+from isoshard.mesh.layout import Layout
 from isoshard.model.folder import ModelFolder
 
 TO_TRANSFORMERS = 1e-5  # it computes norms and rotations in fp32, even for an fp64 model
@@ -178,3 +181,14 @@ def test_a_layer_makes_the_documented_exchanges(on_ranks, tmp_path, sequence_par
         for n in (1, 2)
     )
     assert two[0] - one[0] == per_layer
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_off_the_cpu_a_pass_mixes_no_devices_and_reads_nothing_back(case, family):
+    """The meta device takes a GPU's branches, has no values to read, and refuses CPU operands."""
+    device = torch.device("meta")
+    model = isoshard.Model(case(family)[0], isoshard.Mesh(Layout(), Job(device)), precision="bf16")
+    with model.state.reducing():
+        model.module(to_tokens(DOCUMENTS, device), 0.1).backward()
+    assert all(slot.written for bucket in model.state.buckets for slot in bucket.slots)
+    assert {gradient.device for _, gradient in model.gradients()} == {device}

@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
-Data = Annotated[list[Path], Argument(metavar="DATA...", help=".jsonl, .json, .parquet or .txt files.")]
+Data = Annotated[list[Path], Argument(metavar="DATA", help=".jsonl, .json, .parquet or .txt files.")]
 Layout = Annotated[str, Option(help="Such as tp=2 or dp=2,tp=4. auto is dp over the GPUs, or one CPU rank.")]
 Device = Annotated[options.Device | None, Option(help="Default: cuda where present.")]
 Precision = Annotated[options.Precision, Option(help="auto is bf16 where the hardware has it, else fp32.")]

@@ -57,7 +57,7 @@ def backward(grad: Tensor, out: Tensor, saved: Saved, plan: Plan) -> tuple[Tenso
     expected = (grad.to(exact) * out.view(-1, size).to(exact)).mv(sums.new_ones(size))
     grads = _pack(grad.view(out.shape), plan.queries, expected)
 
-    grad_q, grad_k, grad_v = (torch.empty_like(x) for x in (queries, keys, values))
+    grad_q, grad_k, grad_v = (x.new_empty(len(x), size) for x in (queries, keys, values))
     for stack in plan.stacks:
         stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
         # Transposed, so that their products transpose a thin operand and not the tile.
@@ -65,15 +65,15 @@ def backward(grad: Tensor, out: Tensor, saved: Saved, plan: Plan) -> tuple[Tenso
         for band in stack.bands:
             query, grad_out, terms = band.queries.of(queries), band.queries.of(grads), _Sum()
             for tile in band.tiles:
-                key = stack_keys[: len(query), tile.keys].contiguous()
+                key = stack_keys[: len(query), tile.keys]
                 weights = next(kept) if band.end <= _KEPT_KEYS else _weights(query, key, tile)
                 value_sums[: len(key), :, tile.keys].add_(batched_matmul(grad_out.mT, weights))
                 grad_scores = batched_matmul(grad_out, stack_values[: len(key), tile.keys].mT).mul_(weights)
-                key_sums[: len(key), :, tile.keys].add_(batched_matmul(query.mT, grad_scores))
-                terms.add(batched_matmul(grad_scores, key, size**-0.5))
+                key_sums[: len(key), :, tile.keys].add_(batched_matmul(query.mT, grad_scores, size**-0.5))
+                terms.add(batched_matmul(grad_scores, key[..., :size], size**-0.5))
             band.queries.of(grad_q).copy_(terms.total)
-        stack.keys.of(grad_k).copy_(key_sums.mul_(size**-0.5).mT)
-        stack.keys.of(grad_v).copy_(value_sums.mT)
+        stack.keys.of(grad_k).copy_(key_sums[:, :size].mT)
+        stack.keys.of(grad_v).copy_(value_sums[:, :size].mT)
     return _unpack(grad_q, plan.queries), _unpack(grad_k, plan.keys), _unpack(grad_v, plan.keys)
 
 
@@ -138,4 +138,4 @@ def _set_shift(rows: Tensor, shift: Tensor) -> None:
 
 
 def _unpack(packed: Tensor, order: Order) -> Tensor:
-    return packed.index_select(0, order.places)[:, :-_EXTRA]
+    return packed.index_select(0, order.places)

@@ -26,7 +26,6 @@ from isoshard.training.options import Init, Precision, require_at_least, require
 from isoshard.training.state import ShardedState
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
-_MICRO_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
 class Model:
@@ -54,7 +53,7 @@ class Model:
         if precision == "auto":
             precision = "bf16" if all(mesh.job.gather_objects(has_bf16(mesh.device))) else "fp32"
         self.precision = precision
-        self._micro_tokens = micro_tokens or _MICRO_TOKENS[mesh.device.type]
+        self._micro_tokens = micro_tokens or (2048 if mesh.device.type == "cpu" else 8192)
 
         self.module = Transformer(self._arch, Tensor1D(mesh.tp, sequence_parallel), local_attention)
         self.state = ShardedState(self.module.units(), mesh, _DTYPES[precision])
