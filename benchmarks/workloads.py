@@ -52,7 +52,7 @@ class Workload:
 
 WORKLOADS = {
     "A": Workload("small Llama, 2 x 512 tokens, fp32", "fp32", PEERS, warmup=3, steps=8),
-    "B": Workload("small Llama, 2 x 512 tokens, bf16", "bf16", PEERS, warmup=3, steps=12),
+    "B": Workload("small Llama, 2 x 512 tokens, bf16", "bf16", PEERS, warmup=3, steps=20),
     "C": Workload("SmolLM2-135M-Instruct, 8 chats a step, bf16", "bf16", CHAT_PEERS, 3, 6, is_chat=True),
 }
 
