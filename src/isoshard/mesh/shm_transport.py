@@ -3,8 +3,11 @@
 Every collective is a series of rounds: each rank writes a chunk to its own outbox, all meet, and each
 reads the others' outboxes. Rounds alternate between two sets of outboxes, so one barrier a round is
 enough: nobody writes a set again before everyone has come to the next barrier, done with reading it.
+
+Copies go through ``memoryview``, which is quicker than a tensor both to slice and to copy.
 """
 
+import ctypes
 import itertools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isoshard.errors import RunError
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.shm_link import Link, make_note
 from isoshard.mesh.transport import Work
@@ -22,6 +26,7 @@ OUTBOX_BYTES = 1 << 20  # small enough to stay in cache between the write and th
 _DIRECT_BYTES = 1 << 17  # below this, a second barrier costs more than every rank summing everything
 
 Operation = Callable[..., Tensor]
+_Memory = ctypes.c_ubyte * (1 << 46)  # one type for all tensors, cut to size, as making a type is slow
 
 
 class SharedMemoryTransport:
@@ -31,73 +36,62 @@ class SharedMemoryTransport:
         self.rank, self.size = rank, len(ranks)
         self._others = [member for member in range(self.size) if member != rank]
         self._link = Link(store, rank, ranks, 2 * self.size * OUTBOX_BYTES, timeout)
-        self._outboxes = self._link.memory.view(2, self.size, OUTBOX_BYTES)
+        self._memory = _bytes(self._link.memory)
         self._turns = itertools.cycle((0, 1))
         self._lane_bytes = OUTBOX_BYTES // max(self.size - 1, 1) // 64 * 64
-        # Making a view takes as long as copying a small tensor.
-        self._view = lru_cache(maxsize=4096)(self._make_view)
+        self._tensor = lru_cache(maxsize=4096)(self._make_tensor)
 
     def all_reduce(self, out: Tensor, x: Tensor, operation: Operation = torch.add) -> Sequence[Work]:
-        count = x.numel()
         if self.size > 2 and x.nbytes * self.size > _DIRECT_BYTES:
-            counts = even_sizes(count, self.size)
+            counts = even_sizes(x.numel(), self.size)
             mine = out.split(counts)[self.rank]
             self.reduce_scatter(mine, x, counts, operation)
             return self.all_gather(out, mine, counts)
-        note, step = _note("all_reduce", x.dtype, count), OUTBOX_BYTES // x.itemsize
-        for start in range(0, count or 1, step):
-            turn, chunk = next(self._turns), _chunk(x, start, step)
-            parts = [self._view(turn, member, 0, x.dtype, chunk.numel()) for member in range(self.size)]
-            parts[self.rank].copy_(chunk)
+        note, source = _note("all_reduce", x.dtype, x.numel()), _bytes(x)
+        for start in range(0, len(source) or 1, OUTBOX_BYTES):
+            turn = next(self._turns)
+            self._write(self._outbox(turn, self.rank), source[start : start + OUTBOX_BYTES])
             self._link.meet(note)
-            parts[self.rank] = chunk
-            _combine(_chunk(out, start, step), parts, operation)
+            places = [self._outbox(turn, member) for member in self._others]
+            self._reduce(out, x, start, OUTBOX_BYTES, places, operation)
         return ()
 
     def all_gather(self, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]:
-        note, step = _note("all_gather", x.dtype, *counts), OUTBOX_BYTES // x.itemsize
-        parts = out.split_with_sizes(counts)
-        in_place = parts[self.rank].data_ptr() == x.data_ptr()
-        for start in range(0, max(counts) or 1, step):
-            turn, chunk = next(self._turns), _chunk(x, start, step)
-            self._view(turn, self.rank, 0, x.dtype, chunk.numel()).copy_(chunk)
+        note, source, parts = _note("all_gather", x.dtype, *counts), _bytes(x), _parts(out, counts)
+        in_place = x.data_ptr() == out.data_ptr() + sum(counts[: self.rank]) * x.itemsize
+        for start in range(0, max(map(len, parts)) or 1, OUTBOX_BYTES):
+            turn, chunk = next(self._turns), slice(start, start + OUTBOX_BYTES)
+            self._write(self._outbox(turn, self.rank), source[chunk])
             if not in_place:
-                _chunk(parts[self.rank], start, step).copy_(chunk)
+                parts[self.rank][chunk] = source[chunk]
             self._link.meet(note)
             for member in self._others:
-                chunk = _chunk(parts[member], start, step)
-                chunk.copy_(self._view(turn, member, 0, x.dtype, chunk.numel()))
+                self._read(self._outbox(turn, member), parts[member][chunk])
         return ()
 
     def reduce_scatter(
         self, out: Tensor, x: Tensor, counts: list[int], operation: Operation = torch.add
     ) -> Sequence[Work]:
-        note, step = _note("reduce_scatter", x.dtype, *counts), self._lane_bytes // x.itemsize
-        parts = x.split_with_sizes(counts)
-        for start in range(0, max(counts) or 1, step):
-            turn = self._post(parts, start, step)
+        note, parts = _note("reduce_scatter", x.dtype, *counts), _parts(x, counts)
+        mine = x.narrow(0, sum(counts[: self.rank]), counts[self.rank])
+        for start in range(0, max(map(len, parts)) or 1, self._lane_bytes):
+            turn = self._post(parts, start)
             self._link.meet(note)
-            mine = _chunk(parts[self.rank], start, step)
-            terms = [self._lane(turn, member, self.rank, mine) for member in self._others]
-            terms.insert(self.rank, mine)
-            _combine(_chunk(out, start, step), terms, operation)
+            places = [self._lane(turn, member, self.rank) for member in self._others]
+            self._reduce(out, mine, start, self._lane_bytes, places, operation)
         return ()
 
     def all_to_all(self, out: Tensor, x: Tensor, received: list[int], sent: list[int]) -> Sequence[Work]:
-        step, longest = self._lane_bytes // x.itemsize, max(sent)
-        parts, places = x.split_with_sizes(sent), out.split_with_sizes(received)
-        if sent[self.rank]:
-            places[self.rank].copy_(parts[self.rank])
+        parts, places = _parts(x, sent), _parts(out, received)
+        places[self.rank][:] = parts[self.rank]
         # A rank knows only its own counts, so the notes say how long to go on.
-        start, more = 0, True
+        start, more, longest = 0, True, max(map(len, parts))
         while more:
-            turn = self._post(parts, start, step)
-            more = self._link.meet(_note("all_to_all", x.dtype, more=start + step < longest))
+            turn, stop = self._post(parts, start), start + self._lane_bytes
+            more = self._link.meet(_note("all_to_all", x.dtype, more=stop < longest))
             for member in self._others:
-                if start < received[member]:
-                    chunk = _chunk(places[member], start, step)
-                    chunk.copy_(self._lane(turn, member, self.rank, chunk))
-            start += step
+                self._read(self._lane(turn, member, self.rank), places[member][start:stop])
+            start = stop
         return ()
 
     def barrier(self) -> None:
@@ -106,21 +100,38 @@ class SharedMemoryTransport:
     def close(self) -> None:
         self._link.close()
 
-    def _post(self, parts: Sequence[Tensor], start: int, step: int) -> int:
+    def _post(self, parts: Sequence[memoryview], start: int) -> int:
         """Begin a round by writing each other member's next chunk to its lane of our outbox."""
         turn = next(self._turns)
         for member in self._others:
-            if start < parts[member].numel():
-                chunk = _chunk(parts[member], start, step)
-                self._lane(turn, self.rank, member, chunk).copy_(chunk)
+            self._write(self._lane(turn, self.rank, member), parts[member][start : start + self._lane_bytes])
         return turn
 
-    def _lane(self, turn: int, sender: int, receiver: int, like: Tensor) -> Tensor:
-        offset = (receiver - (receiver > sender)) * self._lane_bytes
-        return self._view(turn, sender, offset, like.dtype, like.numel())
+    def _reduce(
+        self, out: Tensor, mine: Tensor, start: int, length: int, places: list[int], operation: Operation
+    ) -> None:
+        """Combine ``length`` bytes of ``mine``, from ``start``, with the other members' at ``places``."""
+        if start or mine.nbytes > length:
+            chunk = slice(start // mine.itemsize, (start + length) // mine.itemsize)
+            out, mine = out[chunk], mine[chunk]
+        terms = [self._tensor(place, mine.nbytes, mine.dtype) for place in places]
+        terms.insert(self.rank, mine)
+        _combine(out, terms, operation)
 
-    def _make_view(self, turn: int, member: int, offset: int, dtype: torch.dtype, count: int) -> Tensor:
-        return self._outboxes[turn, member, offset : offset + count * dtype.itemsize].view(dtype)
+    def _outbox(self, turn: int, member: int) -> int:
+        return (turn * self.size + member) * OUTBOX_BYTES
+
+    def _lane(self, turn: int, sender: int, receiver: int) -> int:
+        return self._outbox(turn, sender) + (receiver - (receiver > sender)) * self._lane_bytes
+
+    def _write(self, place: int, chunk: memoryview) -> None:
+        self._memory[place : place + len(chunk)] = chunk
+
+    def _read(self, place: int, chunk: memoryview) -> None:
+        chunk[:] = self._memory[place : place + len(chunk)]
+
+    def _make_tensor(self, place: int, length: int, dtype: torch.dtype) -> Tensor:
+        return self._link.memory[place : place + length].view(dtype)
 
 
 @lru_cache(maxsize=1024)
@@ -128,8 +139,25 @@ def _note(call: str, dtype: torch.dtype, *counts: int, more: bool = False) -> by
     return make_note(f"{call}({', '.join(map(str, (dtype, *counts)))})", more)
 
 
-def _chunk(x: Tensor, start: int, step: int) -> Tensor:
-    return x if start == 0 and x.numel() <= step else x[start : start + step]
+def _bytes(x: Tensor) -> memoryview:
+    """The memory of a flat tensor, valid while the tensor lives. ``numpy()`` would forbid resizing it."""
+    if not (x.is_cpu and x.is_contiguous()) or x.is_conj() or x.is_neg():
+        raise RunError(
+            f"shared memory carries only plain, dense CPU tensors, which this {x.device} one is not"
+        )
+    if not x.nbytes:
+        return memoryview(bytearray())
+    return memoryview(_Memory.from_address(x.data_ptr())).cast("B")[: x.nbytes]
+
+
+def _parts(x: Tensor, counts: list[int]) -> list[memoryview]:
+    memory, width, start, parts = _bytes(x), x.itemsize, 0, []
+    for count in counts:
+        parts.append(memory[start : start + count * width])
+        start += count * width
+    if start != len(memory):
+        raise RunError(f"counts {counts} do not add up to the tensor's {x.numel()} elements")
+    return parts
 
 
 def _combine(out: Tensor, terms: list[Tensor], operation: Operation) -> None:

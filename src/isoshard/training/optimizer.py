@@ -3,7 +3,6 @@
 import math
 
 import torch
-from torch import Tensor
 from torch.optim.adamw import adamw
 
 from isoshard.errors import RunError
@@ -31,7 +30,9 @@ class Optimizer:
             require_at_least(name, value, 0)
         self.lr, self._kind, self._betas, self._weight_decay, self._clip = lr, kind, betas, weight_decay, clip
         self._state = model.state
-        self._moments: dict[Bucket, Tensor] = {}
+        # Made now, or they would be strewn among a step's freed activations and fragment the heap for good.
+        buckets = self._state.buckets if kind == "adamw" else []
+        self._moments = {bucket: bucket.master.new_zeros(2, len(bucket.master)) for bucket in buckets}
         self._updates = 0
 
     def step(self) -> float:
@@ -56,8 +57,6 @@ class Optimizer:
         if self._kind == "sgd":
             master.add_(gradient, alpha=-self.lr * scale)
             return
-        if bucket not in self._moments:
-            self._moments[bucket] = master.new_zeros(2, len(master))
         mean, mean_square = self._moments[bucket]
         adamw(
             [master],
