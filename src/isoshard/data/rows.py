@@ -40,7 +40,7 @@ def _json_lines(path: Path) -> Rows:
 
 
 def _json(path: Path) -> Rows:
-    """An array of rows, or (as the ``datasets`` library writes ``.json``) a row on each line."""
+    """An array of rows, or a row on each line. People save both under both extensions."""
     with path.open(encoding=_ENCODING) as file:
         is_array = file.read(4096).lstrip().startswith("[")
     if not is_array:
@@ -81,7 +81,7 @@ def _text(path: Path) -> Rows:
 
 
 _READERS: dict[str, Callable[[Path], Rows]] = {
-    ".jsonl": _json_lines,
+    ".jsonl": _json,
     ".json": _json,
     ".parquet": _parquet,
     ".txt": _text,
