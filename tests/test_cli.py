@@ -120,6 +120,17 @@ def test_the_run_says_how_many_rows_were_cut(cli, inputs):
     assert "3 rows lost their end to --seq-len 15" in cli("eval", *inputs, "--seq-len", 15)[2]
 
 
+def test_tokenising_ends_before_any_rank_can_wait_for_it(cli, inputs, tmp_path, monkeypatch):
+    cached_at_launch = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(
+        "isoshard.training.runs.run",
+        lambda *_, **__: cached_at_launch.extend(tmp_path.glob("*/*/tokens.bin")),
+    )
+    assert cli("train", *inputs, "--out", tmp_path / "run", "--layout", "dp=2")[0] == 0
+    assert len(cached_at_launch) == 1
+
+
 def test_training_from_a_config_alone(cli, inputs, tmp_path):
     (tmp_path / "config.json").write_bytes((inputs[0] / "config.json").read_bytes())
     assert cli("train", tmp_path, inputs[1], "--out", tmp_path / "run", "--init", "random")[0] == 0

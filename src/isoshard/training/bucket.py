@@ -106,6 +106,7 @@ class Bucket:
 
     def terms(self, dtype: torch.dtype) -> Tensor:
         """This rank's terms of the gradient, in at least ``dtype``. They take memory only until reduced."""
+        assert self._reduced is None, "a gradient came after its bucket was reduced"
         if self._terms is None:
             self._terms = torch.empty_like(self.values, dtype=torch.promote_types(dtype, self._sent_dtype))
         elif self._terms.itemsize < dtype.itemsize:
