@@ -9,8 +9,10 @@ from torch.nn.functional import silu
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """``silu(gate) * up``, where the two are the halves of each row."""
+    if gate_up.requires_grad:
+        return _SwiGLU.apply(gate_up)
     gate, up = gate_up.tensor_split(2, dim=1)
-    return _SwiGLU.apply(gate_up) if gate_up.requires_grad else silu(gate).mul_(up)
+    return silu(gate).mul_(up)
 
 
 class _SwiGLU(torch.autograd.Function):

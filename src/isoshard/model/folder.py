@@ -61,7 +61,7 @@ class ModelFolder:
         if not with_weights:
             return cls(path, architecture, dtype, None)
         if not is_local:  # only now that we know we can train it
-            path = _download(str(model), *_DESCRIPTION, "model*.safetensors", WEIGHTS_INDEX)
+            path = _download(str(model), *_DESCRIPTION, "model*.safetensors", WEIGHTS_INDEX, is_large=True)
         return cls(path, architecture, dtype, _resolve_tying(_list_tensors(path), architecture))
 
     def description_files(self) -> list[Path]:
@@ -86,13 +86,13 @@ class ModelFolder:
             raise InputError(f"{self.stored[name].file}: the config has no place for {name!r}")
 
 
-def _download(name: str, *patterns: str) -> Path:
+def _download(name: str, *patterns: str, is_large: bool = False) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        with nullcontext() if sys.stderr.isatty() and WEIGHTS_INDEX in patterns else disable_progress_bars():
+        with nullcontext() if is_large and sys.stderr.isatty() else disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except HFValidationError:
         raise InputError(f"model {name!r} is neither a folder nor a name on the Hugging Face hub") from None
