@@ -1,10 +1,11 @@
 """Awkward little models, and what Transformers computes for them: one process, one document at a time."""
 
 import json
+import re
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from isoshard import Document
 
@@ -24,19 +25,36 @@ FAMILIES = {
     "mistral": {"sliding_window": 5, "num_attention_heads": 9, "num_key_value_heads": 3},
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {"attention_bias": True, "num_attention_heads": 5, "num_key_value_heads": 1},
+    "gpt2": {"bos_token_id": 0, "eos_token_id": 1},
+    "bert": {"pad_token_id": 2},
+}
+DROPOUT_KEYS = {
+    "gpt2": ("attn_pdrop", "embd_pdrop", "resid_pdrop"),
+    "bert": ("attention_probs_dropout_prob", "hidden_dropout_prob"),
 }
 
 
-def make_model(folder, family="llama", dtype=torch.float64, save=None, **settings):
+def make_model(folder, family="llama", dtype=torch.float64, save=None, dropout=0.0, **settings):
     """Weights are large enough to matter, and norms and biases are random too."""
-    config = AutoConfig.for_model(family, **SHAPE | FAMILIES[family] | settings)
+    settings = SHAPE | FAMILIES[family] | settings
+    for index, key in enumerate(DROPOUT_KEYS.get(family, ["attention_dropout"])):
+        settings[key] = dropout / (index + 1)  # all different, so that a mix-up shows
+    if family in DROPOUT_KEYS:
+        del settings["num_key_value_heads"], settings["head_dim"]
+    if family == "gpt2":
+        settings["n_inner"] = settings.pop("intermediate_size")
+    config = AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = _model_class(config).from_config(config, dtype=dtype)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            parameter.normal_(1.0 if re.search(r"(norm|ln_.)\.weight", name.lower()) else 0.0, 0.2)
     model.save_pretrained(folder, **save or {})
     return folder
+
+
+def _model_class(config):
+    return AutoModelForMaskedLM if config.model_type == "bert" else AutoModelForCausalLM
 
 
 def edit_config(folder, remove=(), **settings):
@@ -56,22 +74,30 @@ def make_documents(lengths=(1, 13, 17, 3, 29, 8), seed=0, vocabulary=VOCABULARY)
     return documents
 
 
-def load_reference(folder, dtype=torch.float64):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+def load_reference(folder, dtype=torch.float64, **options):
+    kind = _model_class(AutoConfig.from_pretrained(folder))
+    model, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    spare = ("bert.pooler.", "cls.seq_relationship.")
+    report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not key.startswith(spare)]
     assert not any(report.values()), report
     return model
 
 
 def reference_loss(model, documents):
-    total = 0
+    total, targets, shift = 0, 0, int(model.config.model_type != "bert")
     for document in documents:
-        logits = model(torch.tensor(document.ids)[None]).logits[0, :-1].double()
-        total += torch.nn.functional.cross_entropy(logits, torch.tensor(document.labels[1:]), reduction="sum")
-    return total / sum(int((document.labels[1:] != -100).sum()) for document in documents)
+        labels = torch.tensor(document.labels[shift:])
+        logits = model(torch.tensor(document.ids)[None]).logits[0, : len(labels)].double()
+        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        targets += int((labels != -100).sum())
+    return total / targets
 
 
 def reference_step(folder, documents, dtype=torch.float64):
-    model = load_reference(folder, dtype)
+    return step_of(load_reference(folder, dtype), documents)
+
+
+def step_of(model, documents):
     loss = reference_loss(model, documents)
     loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}

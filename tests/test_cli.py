@@ -124,7 +124,7 @@ def test_tokenising_ends_before_any_rank_can_wait_for_it(cli, inputs, tmp_path, 
     cached_at_launch = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(
-        "isoshard.training.runs.run",
+        "isoshard.training.launch.run",
         lambda *_, **__: cached_at_launch.extend(tmp_path.glob("*/*/tokens.bin")),
     )
     assert cli("train", *inputs, "--out", tmp_path / "run", "--layout", "dp=2")[0] == 0

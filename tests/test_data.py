@@ -14,6 +14,7 @@ from oracle import edit_config, make_model
 from tokenizer import BRACKETS, REASONING, TURNS, VOCABULARY, add_tokenizer
 
 from isoshard import Document, InputError, load_data
+from isoshard.data.objective import to_examples
 from isoshard.data.plan import plan_step
 from isoshard.model.folder import ModelFolder
 
@@ -218,8 +219,9 @@ def test_steps_take_whole_documents_and_each_epoch_has_its_own_order(model):
 
 @given(st.lists(st.integers(2, 300), max_size=40), st.integers(1, 5), st.integers(1, 400))
 def test_a_plan_places_each_document_once(original, lengths, replicas, micro_tokens):
-    documents = [Document([1] * length) for length in lengths]
-    plan = plan_step(documents, ModelFolder.open(original).architecture, replicas, micro_tokens)
+    folder = ModelFolder.open(original)
+    documents = to_examples([Document([1] * length) for length in lengths], folder, None)
+    plan = plan_step(documents, folder.architecture, replicas, micro_tokens)
     batches = [batch for replica in plan for batch in replica]
     assert sorted(id(document) for batch in batches for document in batch) == sorted(map(id, documents))
     assert [len(replica) for replica in plan] == [len(plan[0])] * replicas
@@ -228,5 +230,6 @@ def test_a_plan_places_each_document_once(original, lengths, replicas, micro_tok
 
 def test_a_plan_balances_work_and_not_counts(original):
     documents = [Document([1] * length) for length in (400, *[50] * 12)]
-    plan = plan_step(documents, ModelFolder.open(original).architecture, 2, 1000)
+    folder = ModelFolder.open(original)
+    plan = plan_step(to_examples(documents, folder, None), folder.architecture, 2, 1000)
     assert [len(replica[0]) for replica in plan] == [1, 12]

@@ -22,7 +22,6 @@ from oracle import (
 
 import isoshard
 from isoshard import Document
-from isoshard.data.plan import to_tokens
 from isoshard.mesh.job import Job
 from isoshard.mesh.layout import Layout
 from isoshard.model.folder import ModelFolder
@@ -58,15 +57,29 @@ def test_every_gradient(on_ranks, case, family, layout, sequence_parallel, micro
         assert_steps_match(result, one_device, BETWEEN_LAYOUTS)
 
 
+GRIDS = ["tp=2x2", "tp=1x3", "tp=3x1", "tp=2x3", "tp=3x2", "tp=3x3", "dp=2,tp=2x2"]
+RINGS = ["cp=2", "cp=3", "cp=4", "ulysses=2", "ulysses=4", "cp=2,ulysses=3", "cp=3,tp=2", "dp=2,cp=2"]
+HYBRIDS = ["cp=2,ulysses=2,tp=2", "cp=2,tp=2x2", "ulysses=2,tp=2x2"]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("layout", ["dp=1", "dp=2,tp=2"])
+@pytest.mark.parametrize("layout", GRIDS + RINGS + HYBRIDS)
+def test_every_gradient_on_grids_and_rings(on_ranks, case, family, layout):
+    folder, transformers, one_device = case(family)
+    for result in on_ranks(ranks.step, layout, folder, DOCUMENTS):
+        assert_steps_match(result, transformers, TO_TRANSFORMERS)
+        assert_steps_match(result, one_device, BETWEEN_LAYOUTS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("layout", ["dp=1", "dp=2,tp=2", "cp=2,tp=2x2"])
 def test_fp32(on_ranks, case, family, layout):
     folder, _, exact = case(family)
     assert_steps_match(on_ranks(ranks.step, layout, folder, DOCUMENTS, "fp32")[0], exact, 5e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("layout", ["dp=1", "tp=3", "dp=2,tp=2"])
+@pytest.mark.parametrize("layout", ["dp=1", "tp=3", "dp=2,tp=2", "tp=2x3", "cp=8"])
 def test_bf16_is_as_accurate_as_transformers_in_bf16(on_ranks, case, family, layout):
     folder, _, (exact_loss, _, exact) = case(family)
 
@@ -78,32 +91,36 @@ def test_bf16_is_as_accurate_as_transformers_in_bf16(on_ranks, case, family, lay
     assert error(ours) < 1.5 * error(reference_step(folder.path, DOCUMENTS, torch.bfloat16)[2])
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(st.data())
 def test_drawn_shapes_and_layouts(on_ranks, tmp_path_factory, data):
     def draw(*choices):
         return data.draw(st.sampled_from(choices))
 
-    tp, dp = draw((2, 1), (3, 1), (4, 1), (2, 2), (1, 3), (4, 2))
-    kv_heads, vocabulary = draw(1, 2, 3, 5), draw(3, 11, 97)
-    heads = kv_heads * max(draw(1, 2, 3), -(-tp // kv_heads))
+    layout = draw("tp=2", "tp=3", "tp=4", "dp=2,tp=2", "dp=3", "dp=2,tp=4", *GRIDS, *RINGS, *HYBRIDS)
+    parsed, kv_heads, vocabulary = Layout.parse(layout), draw(1, 2, 3, 5), draw(3, 11, 97)
+    heads = kv_heads * max(draw(1, 2, 3), -(-parsed.grid[1] * parsed.ulysses // kv_heads))
+    family, dropout = draw(*FAMILIES), draw(0, 0.3)
     path = make_model(
         tmp_path_factory.mktemp("drawn"),
-        draw(*FAMILIES),
+        family,
+        dropout=dropout,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         hidden_size=heads * draw(3, 7),
         head_dim=draw(4, 6),
         intermediate_size=draw(1, 3, 23),
         vocab_size=vocabulary,
-        tie_word_embeddings=draw(True, False),
+        tie_word_embeddings=draw(True, False) or family == "bert",
     )
     lengths = [draw(2, 3, 150), *data.draw(st.lists(st.integers(1, 40), max_size=5))]
     documents, folder = make_documents(lengths, vocabulary=vocabulary), ModelFolder.open(path)
     options = {"sequence_parallel": draw(True, False), "micro_tokens": draw(1, 30, None)}
-    result = on_ranks(ranks.step, f"tp={tp},dp={dp}", folder, documents, **options)[-1]
+    options["recompute"] = draw("none", "selective", "most", "full")
+    result = on_ranks(ranks.step, layout, folder, documents, **options)[-1]
     assert_steps_match(result, on_ranks(ranks.step, "dp=1", folder, documents)[0], BETWEEN_LAYOUTS)
-    assert_steps_match(result, reference_step(path, documents), 10 * TO_TRANSFORMERS)
+    if not dropout:
+        assert_steps_match(result, reference_step(path, documents), 10 * TO_TRANSFORMERS)
 
 
 @pytest.mark.parametrize(("layout", "micro_tokens"), [("dp=1", 100), ("dp=1", 15), ("dp=2", 100)])
@@ -116,7 +133,7 @@ def test_loss_is_the_sum_over_all_targets(on_ranks, case, layout, micro_tokens):
     assert loss == pytest.approx(expected.item(), rel=1e-6)
 
 
-@pytest.mark.parametrize("layout", ["dp=3", "tp=4", "dp=2,tp=2"])
+@pytest.mark.parametrize("layout", ["dp=3", "tp=4", "dp=2,tp=2", "tp=3x2", "cp=4", "cp=2,ulysses=4"])
 def test_ranks_without_targets_or_tokens(on_ranks, case, layout):
     folder, _, _ = case("qwen3")
     documents = [Document([5, 6]), Document([7, 8, 9], [-100] * 3), Document([4]), Document([])]
@@ -124,7 +141,7 @@ def test_ranks_without_targets_or_tokens(on_ranks, case, layout):
     assert_steps_match(on_ranks(ranks.step, layout, folder, documents)[0], expected, TO_TRANSFORMERS)
 
 
-@pytest.mark.parametrize("layout", ["dp=3", "dp=2,tp=2"])
+@pytest.mark.parametrize("layout", ["dp=3", "dp=2,tp=2", "tp=2x2", "cp=2,ulysses=2"])
 @pytest.mark.parametrize("lengths", [(9,), (2, 30, 5, 7, 11, 3, 19)])
 def test_evaluation_counts_each_document_once(on_ranks, case, layout, lengths):
     folder, documents = case("mistral")[0], make_documents(lengths)
@@ -133,13 +150,14 @@ def test_evaluation_counts_each_document_once(on_ranks, case, layout, lengths):
     assert losses == pytest.approx([expected] * len(losses), rel=1e-6)
 
 
-@pytest.mark.parametrize("layout", ["dp=1", "tp=3"])
-def test_the_loss_in_many_chunks(on_ranks, case, layout):
+@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize("layout", ["dp=1", "tp=3", "tp=2x2"])
+def test_the_loss_in_many_chunks(on_ranks, case, family, layout):
     def in_chunks(mesh, *args):
         with mock.patch("isoshard.parallel.loss.CHUNK_LOGITS", 200):
             return ranks.step(mesh, *args)
 
-    folder, _, expected = case("llama")
+    folder, _, expected = case(family)
     assert_steps_match(on_ranks(in_chunks, layout, folder, DOCUMENTS)[0], expected, BETWEEN_LAYOUTS)
 
 
@@ -147,7 +165,7 @@ def test_a_dropped_reduction_is_noticed(on_ranks, case):
     def without_sums(mesh, *args):
         from isoshard.mesh.axis import Pending
 
-        with mock.patch("isoshard.parallel.tensor1d._Exchange.leave", lambda _, term: Pending(term)):
+        with mock.patch("isoshard.parallel.tensor1d.Tensor1D.leave", lambda _, term, sizes: Pending(term)):
             return ranks.step(mesh, *args, sequence_parallel=False)
 
     folder, expected, _ = case("llama")
@@ -189,6 +207,6 @@ def test_off_the_cpu_a_pass_mixes_no_devices_and_reads_nothing_back(case, family
     device = torch.device("meta")
     model = isoshard.Model(case(family)[0], isoshard.Mesh(Layout(), Job(device)), precision="bf16")
     with model.state.reducing():
-        model.module(to_tokens(DOCUMENTS, device), 0.1).backward()
+        model.module(*model._micro_batches(DOCUMENTS, step_key=0), 0.1).backward()
     assert all(slot.written for bucket in model.state.buckets for slot in bucket.slots)
     assert {gradient.device for _, gradient in model.gradients()} == {device}

@@ -74,7 +74,7 @@ def test_rotary_settings(on_ranks, tmp_path, rotary, old_spelling):
         ({"model_type": "mamba"}, "model_type='mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
-        ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
+        ({"attention_dropout": 1.0}, "attention_dropout is 1.0"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

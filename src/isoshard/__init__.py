@@ -12,11 +12,15 @@ if TYPE_CHECKING:
     from isoshard.mesh.axis import Axis
     from isoshard.mesh.launch import run
     from isoshard.mesh.mesh import Mesh
+    from isoshard.parallel import summa
+    from isoshard.parallel.context import Context
+    from isoshard.parallel.recompute import recompute
     from isoshard.training.model import Model
     from isoshard.training.optimizer import Optimizer
 
 __all__ = [
     "Axis",
+    "Context",
     "Dataset",
     "Document",
     "InputError",
@@ -26,25 +30,30 @@ __all__ = [
     "RunError",
     "collectives",
     "load_data",
+    "recompute",
     "run",
+    "summa",
 ]
 
 # Imported on first use, so that ``isoshard --help`` does not wait for PyTorch.
 _HOMES = {
     "Axis": "mesh.axis",
+    "Context": "parallel.context",
     "Dataset": "data.documents",
     "Document": "data.documents",
     "Mesh": "mesh.mesh",
     "Model": "training.model",
     "Optimizer": "training.optimizer",
     "load_data": "data.cache",
+    "recompute": "parallel.recompute",
     "run": "mesh.launch",
 }
+_MODULES = {"collectives": "collectives", "summa": "parallel.summa"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "collectives":
-        return import_module("isoshard.collectives")
+    if name in _MODULES:
+        return import_module(f"isoshard.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module 'isoshard' has no attribute {name!r}")
     return getattr(import_module(f"isoshard.{_HOMES[name]}"), name)

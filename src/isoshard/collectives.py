@@ -94,6 +94,16 @@ def ring_shift(x: Tensor, axis: Axis, *, sizes: Sequence[int] | None = None) -> 
     return _pair(x, axis, lambda x: _shift(x, axis, 1, coming), lambda grad: _shift(grad, axis, -1, own))
 
 
+def exchange(x: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
+    """Forward: ``sent[r]`` rows to each rank r, and ``received[r]`` from it. Backward: the reverse."""
+    return _pair(
+        x,
+        axis,
+        lambda x: axis.exchange(x, sent, received).wait(),
+        lambda grad: axis.exchange(grad, received, sent).wait(),
+    )
+
+
 class _Adjoints(torch.autograd.Function):
     """Two linear maps, each the other's gradient."""
 
@@ -185,10 +195,7 @@ def _exchange(
 
 
 def _shift(x: Tensor, axis: Axis, step: int, coming: _Shape) -> Tensor:
-    sent, received = [0] * axis.size, [0] * axis.size
-    sent[(axis.rank + step) % axis.size] = x.numel()
-    received[(axis.rank - step) % axis.size] = math.prod(coming)
-    return _shaped(axis.exchange(x.flatten(), sent, received).wait(), coming)
+    return _shaped(axis.shift(x.flatten(), step, math.prod(coming)).wait(), coming)
 
 
 def _counts(shapes: Sequence[_Shape]) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
+from isoshard.cli.tables import bench_tables
 from isoshard.cli.terminal import Terminal
 from isoshard.errors import InputError, RunError
 from isoshard.training import options
@@ -26,12 +27,15 @@ app = typer.Typer(
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
 Data = Annotated[list[Path], Argument(metavar="DATA", help=".jsonl, .json, .parquet or .txt files.")]
-Layout = Annotated[str, Option(help="Such as tp=2 or dp=2,tp=4. auto is dp over the GPUs, or one CPU rank.")]
+Layout = Annotated[
+    str, Option(help="Such as tp=2, cp=4 or dp=2,tp=2x2. auto is dp over the GPUs, or one CPU rank.")
+]
 Device = Annotated[options.Device | None, Option(help="Default: cuda where present.")]
 Precision = Annotated[options.Precision, Option(help="auto is bf16 where the hardware has it, else fp32.")]
 BatchTokens = Annotated[int, Option(help="A step takes the next whole documents that fit in this.")]
 MicroTokens = Annotated[
-    int | None, Option(help="About how many tokens a replica takes at once. Default: 2048, or 8192 on a GPU.")
+    int | None,
+    Option(help="Tokens a replica takes at once. Default: 2048 (GPUs: 8192) times cp, ulysses and rows."),
 ]
 SeqLen = Annotated[
     int | None, Option(help="Longest document: text is cut into pieces, other rows lose their end.")
@@ -40,7 +44,15 @@ NoSequenceParallel = Annotated[
     bool, Option("--no-sequence-parallel", help="Under tp, keep whole activations between the products.")
 ]
 Init = Annotated[options.Init, Option(help="random ignores any stored weights.")]
-Seed = Annotated[int, Option(help="For the shuffle and for random weights.")]
+Seed = Annotated[int, Option(help="For the shuffle, dropout, masking and random weights.")]
+Recompute = Annotated[
+    options.Recompute | None,
+    Option(help="What backward computes again: nothing (default), cheap operations, all but attention, all."),
+]
+Offload = Annotated[
+    bool, Option("--offload", help="Keep saved inputs in host memory. Implies --recompute full unless given.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 
 
 @app.command()
@@ -65,6 +77,8 @@ def train(
     weight_decay: Annotated[float, Option(help="Norms and biases never decay.")] = 0.0,
     clip: Annotated[float, Option(help="Largest global gradient norm; 0 turns clipping off.")] = 1.0,
     no_sequence_parallel: NoSequenceParallel = False,
+    recompute: Recompute = None,
+    offload: Offload = False,
     init: Init = "stored",
     seed: Seed = 0,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Take the documents in file order.")] = False,
@@ -74,7 +88,7 @@ def train(
     common, specific = _pick(ModelOptions, given), _pick(TrainOptions, given)
     from isoshard.training import runs
 
-    runs.train(common, specific, Terminal())
+    runs.train(common, data, specific, Terminal())
 
 
 @app.command("eval")
@@ -90,16 +104,45 @@ def evaluate(
     no_sequence_parallel: NoSequenceParallel = False,
     init: Init = "stored",
     seed: Seed = 0,
-    as_json: Annotated[bool, Option("--json", help="Print JSON and nothing else.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Measure loss and perplexity, weighted by targets."""
     common = _pick(ModelOptions, locals())
     from isoshard.training import runs
 
-    result = runs.evaluate(common, Terminal())
-    if os.environ.get("RANK", "0") == "0":
-        text = f"loss {result.loss:.6f}  perplexity {result.perplexity:.4f}  targets {result.targets:,}"
-        print(json.dumps(asdict(result)) if as_json else text)
+    result = runs.evaluate(common, data, Terminal())
+    text = f"loss {result.loss:.6f}  perplexity {result.perplexity:.4f}  targets {result.targets:,}"
+    _print_once(json.dumps(asdict(result)) if as_json else text)
+
+
+@app.command()
+def bench(
+    model: Model,
+    layout: Layout = "auto",
+    device: Device = None,
+    precision: Precision = "auto",
+    batch_tokens: BatchTokens = BATCH_TOKENS,
+    micro_tokens: MicroTokens = None,
+    seq_len: Annotated[
+        int | None, Option(help="The documents' length. Default: 2048, or the model's limit if lower.")
+    ] = None,
+    steps: Annotated[int, Option(help="Steps to time, after two of warm-up.")] = 5,
+    layers_only: Annotated[
+        bool, Option("--layers-only", help="Leave out the embedding and the head.")
+    ] = False,
+    no_sequence_parallel: NoSequenceParallel = False,
+    recompute: Recompute = None,
+    offload: Offload = False,
+    init: Annotated[options.Init, Option(help="stored loads the model's weights.")] = "random",
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Time forward, backward and optimizer on random tokens, with each rank's memory and traffic."""
+    common = _pick(ModelOptions, locals())
+    from isoshard.tools.bench import benchmark
+
+    report = benchmark(common, steps, layers_only)
+    _print_once(json.dumps(asdict(report)) if as_json else bench_tables(report))
 
 
 def main() -> None:
@@ -111,6 +154,11 @@ def main() -> None:
         _fail(error, status=1)
 
 
+def _print_once(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text)
+
+
 def _fail(error: Exception, status: int) -> NoReturn:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(5)  # if the first rank has the same to say, torchrun ends us before we repeat it
@@ -120,7 +168,7 @@ def _fail(error: Exception, status: int) -> NoReturn:
 
 def _pick(kind: Any, arguments: dict[str, Any]) -> Any:
     """The dataclass ``kind``, from the command's arguments of the same names."""
-    return kind(**{field.name: arguments[field.name] for field in fields(kind)})
+    return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})
 
 
 def _pair(text: str) -> tuple[float, float]:

@@ -13,12 +13,13 @@ from filelock import FileLock
 
 from isoshard.data.documents import Dataset, Document
 from isoshard.data.encode import Encoder, Text, located
+from isoshard.data.objective import possible_targets
 from isoshard.data.rows import read_rows, require_readable
 from isoshard.errors import InputError
 from isoshard.model.folder import ModelFolder
 
 DEFAULT_PIECE = 2048
-_FORMAT = 1  # raise it when the same files would give other tokens or targets
+_FORMAT = 2  # raise it when the same files would give other tokens or targets
 _BATCH_CHARACTERS = 1 << 20
 
 Source = str | os.PathLike[str]
@@ -31,11 +32,7 @@ def load_data(files: Source | Sequence[Source], model: Source, *, seq_len: int |
 
 
 def prepare(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> Dataset:
-    limit = model.architecture.max_positions
-    if seq_len is not None and not 2 <= seq_len <= limit:
-        raise InputError(
-            f"--seq-len is {seq_len}, but must be from 2 to the model's limit of {limit} positions"
-        )
+    piece_length(model, seq_len)
     for path in paths:
         require_readable(path)
     root = cache_root()
@@ -51,6 +48,16 @@ def prepare(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> D
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return Dataset(folder, **json.loads((folder / "counts.json").read_bytes()))
+
+
+def piece_length(model: ModelFolder, seq_len: int | None) -> int:
+    """The length into which plain text is cut."""
+    limit = model.architecture.max_positions
+    if seq_len is not None and not 2 <= seq_len <= limit:
+        raise InputError(
+            f"--seq-len is {seq_len}, but must be from 2 to the model's limit of {limit} positions"
+        )
+    return seq_len or min(DEFAULT_PIECE, limit)
 
 
 def cache_root() -> Path:
@@ -76,10 +83,10 @@ def _write(folder: Path, paths: Sequence[Path], model: ModelFolder, seq_len: int
     limit = model.architecture.max_positions
     tokens = targets = truncated = 0
     with open(folder / Dataset.TOKENS_FILE, "wb") as pairs, open(folder / Dataset.ENDS_FILE, "wb") as ends:
-        for place, document, is_plain_text in _documents(paths, Encoder(model.path)):
+        for place, document, is_plain_text in _documents(paths, Encoder(model)):
             with located(place):
                 document.require_vocabulary(model.architecture.vocabulary)
-            longest = seq_len or (min(DEFAULT_PIECE, limit) if is_plain_text else limit)
+            longest = piece_length(model, seq_len) if is_plain_text else seq_len or limit
             if len(document) > longest and not is_plain_text:
                 if seq_len is None:
                     raise InputError(
@@ -89,8 +96,10 @@ def _write(folder: Path, paths: Sequence[Path], model: ModelFolder, seq_len: int
                 document, truncated = document.part(0, longest), truncated + 1
             for start in range(0, len(document), longest):
                 piece = document if len(document) <= longest else document.part(start, start + longest)
-                pairs.write(np.stack([piece.ids, piece.labels], axis=1, dtype="<i4").data)
-                tokens, targets = tokens + len(piece), targets + piece.targets
+                labels = piece.labels if piece.has_labels else np.full(len(piece), Dataset.NO_LABELS)
+                pairs.write(np.stack([piece.ids, labels], axis=1, dtype="<i4").data)
+                with located(place):
+                    tokens, targets = tokens + len(piece), targets + possible_targets(piece, model)
                 ends.write(tokens.to_bytes(8, "little"))
     if not targets:
         cause = f"--seq-len {seq_len} cuts off every target" if truncated else "chats need assistant replies"

@@ -20,13 +20,15 @@ class Document:
     """Token ids and their labels, as in Transformers: aligned with the ids, and -100 where ignored.
 
     Label i is predicted from the ids before it, so the first is never a target. Without labels, every
-    later id is one.
+    later id is one. A masked language model instead predicts label i at id i, and without labels it
+    masks ids at random. ``targets`` is the count for a causal model.
     """
 
-    __slots__ = ("ids", "labels", "targets")
+    __slots__ = ("has_labels", "ids", "labels", "targets")
 
     def __init__(self, ids: ArrayLike, labels: ArrayLike | None = None) -> None:
         self.ids = _integers(ids, "input_ids")
+        self.has_labels = labels is not None
         self.labels = self.ids if labels is None else _integers(labels, "labels")
         if len(self.labels) != len(self.ids):
             raise InputError(f"there are {len(self.ids)} input_ids but {len(self.labels)} labels")
@@ -36,7 +38,7 @@ class Document:
         return len(self.ids)
 
     def part(self, start: int, stop: int) -> "Document":
-        return Document(self.ids[start:stop], self.labels[start:stop])
+        return Document(self.ids[start:stop], self.labels[start:stop] if self.has_labels else None)
 
     def require_vocabulary(self, size: int) -> None:
         for kind, values in (("token id", self.ids), ("label", self.labels[self.labels != IGNORED])):
@@ -57,7 +59,10 @@ def _integers(values: ArrayLike, name: str) -> Integers:
 
 @dataclass(frozen=True)
 class Dataset(Sequence[Document]):
-    """Documents mapped from ``folder``. ``truncated`` of them lost their end to the length limit."""
+    """Documents mapped from ``folder``. ``truncated`` of them lost their end to the length limit.
+
+    Of text for a masked language model, ``targets`` counts all the tokens that can be masked.
+    """
 
     folder: Path
     tokens: int
@@ -65,6 +70,7 @@ class Dataset(Sequence[Document]):
     truncated: int
 
     TOKENS_FILE = "tokens.bin"  # little-endian int32 pairs: id, label
+    NO_LABELS = -1  # in place of each label of a document that has none
     ENDS_FILE = "ends.bin"  # little-endian int64: where each document ends
 
     @cached_property
@@ -89,7 +95,7 @@ class Dataset(Sequence[Document]):
         if isinstance(chosen, range):
             return [self[one] for one in chosen]
         pairs = self._pairs[self.ends[chosen - 1] if chosen else 0 : self.ends[chosen]]
-        return Document(pairs[:, 0], pairs[:, 1])
+        return Document(pairs[:, 0], None if pairs[0, 1] == self.NO_LABELS else pairs[:, 1])
 
     def __reduce__(self) -> tuple[type["Dataset"], tuple[Path, int, int, int]]:
         """Each rank maps the files itself."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,8 @@ import numpy as np
 from isoshard.data.chat import ChatTemplate, Message, Span
 from isoshard.data.documents import IGNORED, Document
 from isoshard.errors import InputError
+from isoshard.model.folder import ModelFolder
+from isoshard.model.tokenizer import load_tokenizer
 
 _KINDS = "text, messages, prompt and completion, or input_ids"
 
@@ -34,20 +35,22 @@ def located(place: str) -> Iterator[None]:
 
 
 class Encoder:
-    """Loads the tokenizer in ``folder`` only if a row needs it."""
+    """Loads the model's tokenizer only if a row needs it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, model: ModelFolder) -> None:
+        self._folder, self._arch = model.path, model.architecture
 
     def parse(self, row: Any) -> Text | Document:
         if not isinstance(row, dict):
             raise InputError(f"a row must be an object with {_KINDS}, but this is {row!r:.60}")
         fields = _present(row)
         if "input_ids" in fields:
-            return Document(fields["input_ids"], fields.get("labels"))
+            return self._tokenised(fields)
         kinds = [kind for kind in ("messages", "completion", "text") if kind in fields]
         if len(kinds) > 1:
             raise InputError(f"the row has both {kinds[0]} and {kinds[1]}; keep the one to train on")
+        if kinds and kinds != ["text"] and not self._arch.causal:
+            raise InputError(f"a masked language model cannot learn from {kinds[0]}; give text or input_ids")
         if kinds == ["messages"]:
             text, spans = self._template.render(_messages(fields["messages"]), fields.get("tools"))
             return Text(_string(text, "the chat"), spans, is_chat=True)
@@ -73,9 +76,20 @@ class Encoder:
                 documents[index] = self._document(row, encoding)
         return [documents[index] for index in range(len(rows))]
 
+    def _tokenised(self, fields: dict[str, Any]) -> Document:
+        document = Document(fields["input_ids"], fields.get("labels"))
+        if self._arch.token_types and np.any(fields.get("token_type_ids")):
+            raise InputError("token_type_ids other than 0 are not implemented; give one segment a row")
+        if (mask := fields.get("attention_mask")) is None:
+            return document
+        if not isinstance(mask, list) or len(mask) != len(document) or any(bit not in (0, 1) for bit in mask):
+            raise InputError(f"attention_mask must be a 0 or 1 for each of the {len(document)} input_ids")
+        is_real = np.array(mask, dtype=bool)  # the rest is padding
+        return Document(document.ids[is_real], document.labels[is_real] if document.has_labels else None)
+
     def _document(self, row: Text, encoding: Any) -> Document:
         ids, end = encoding.ids, self._tokenizer.eos_token_id
-        if not row.is_chat:
+        if not row.is_chat and (end is not None or self._arch.causal):  # BERT's tokenizer adds its own
             if end is None:
                 raise InputError(f"the tokenizer in {self._folder} has no end token; set its eos_token")
             already_ended = ids[-1:] == [end] and encoding.special_tokens_mask[-1]
@@ -97,18 +111,7 @@ class Encoder:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        if not any(file for pattern in ("tokenizer*", "vocab.*") for file in self._folder.glob(pattern)):
-            raise InputError(f"{self._folder} has no tokenizer; add one, or give the data as input_ids")
-        try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
-            # tokenizer.json can carry both, and they would silently change the data.
-            tokenizer.backend_tokenizer.no_truncation()
-            tokenizer.backend_tokenizer.no_padding()
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise InputError(f"cannot load the tokenizer in {self._folder}: {error}") from None
-        return tokenizer
+        return load_tokenizer(self._folder)
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from isoshard.errors import InputError
 Rows = Iterator[tuple[str, Any]]
 
 _ENCODING = "utf-8-sig"
-_COLUMNS = ("text", "messages", "tools", "prompt", "completion", "input_ids", "labels")
+_COLUMNS: tuple[str, ...] = ("text", "messages", "tools", "prompt", "completion", "input_ids", "labels")
+_COLUMNS += ("attention_mask", "token_type_ids")
 
 
 def require_readable(path: Path) -> None:

@@ -1,6 +1,6 @@
-"""Causal attention over packed documents, laid out as a few large batched products.
+"""A block of attention, laid out as a few large batched products.
 
-A *problem* is one KV head on one document. Problems of like length form a *stack*, longest first, and a
+A *problem* is one KV head on one pair of runs. Problems of like size form a *stack*, longest first, and a
 *band* is the same stretch of queries in all of a stack's problems that reach it, with the query heads of
 each token as consecutive rows. A band meets its keys in *tiles*; those that the mask hides do not exist.
 So the number of products follows the documents' lengths, and hardly their number.
@@ -18,11 +18,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from isoshard.kernels.block import Block, Reach
+
 MIN_QUERIES, MAX_QUERIES, MAX_KEYS = 16, 128, 1024
 TILE_ELEMENTS = 1 << 19  # about what stays in a core's cache
 
+Integers = NDArray[np.int64]
 
-class Block(NamedTuple):
+
+class Slab(NamedTuple):
     """``depth`` matrices of ``rows`` rows each, from row ``start`` of a packed tensor."""
 
     start: int
@@ -33,35 +37,24 @@ class Block(NamedTuple):
         return packed[self.start : self.start + self.depth * self.rows].view(self.depth, self.rows, -1)
 
 
-class _Edge(NamedTuple):
-    """Where a tile meets the mask: its ``columns`` take ``part`` of a triangle's columns."""
-
-    is_future: bool
-    columns: slice
-    part: slice
-
-
 class Tile(NamedTuple):
     keys: slice
-    group: int
-    edges: tuple[_Edge, ...]
+    edges: tuple[tuple[slice, Tensor], ...]  # columns that meet the mask, and 0 or minus infinity for them
 
     def hide(self, scores: Tensor) -> Tensor:
         """Set the scores that the mask hides to minus infinity, in place."""
-        for edge in self.edges:
-            triangle = _triangle(edge.is_future, self.group, scores.dtype)
-            scores[..., edge.columns].add_(triangle[: scores.shape[1], edge.part])
+        for columns, hidden in self.edges:
+            scores[..., columns].add_(hidden)
         return scores
 
 
 class Band(NamedTuple):
-    queries: Block
-    end: int  # the position after its last query
-    tiles: list[Tile]
+    queries: Slab
+    tiles: list[Tile]  # the latest keys first
 
 
 class Stack(NamedTuple):
-    keys: Block
+    keys: Slab
     bands: list[Band]
 
 
@@ -82,60 +75,62 @@ class Plan:
 
 class _Problem(NamedTuple):
     group: int
-    length: int
-    first_token: int
+    queries: int
+    keys: int
+    first_query: int
+    first_key: int
     first_head: int
     kv_head: int
 
 
-@lru_cache(maxsize=4)  # all layers ask for the same one or two
-def plan_attention(lengths: tuple[int, ...], groups: tuple[int, ...], window: int | None) -> Plan:
-    tokens, heads, kv_heads = sum(lengths), sum(groups), len(groups)
-    starts = [0, *accumulate(lengths)][:-1]
+@lru_cache(maxsize=64)  # all layers ask for the same few, one for each hop of a ring
+def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
+    groups, reach = block.groups, block.reach
+    first_queries, first_keys, first_heads = ([0, *accumulate(x)][:-1] for x in (*block[:2], groups))
     problems = [
-        _Problem(group, length, start, first_head, kv_head)
-        for kv_head, (group, first_head) in enumerate(
-            zip(groups, accumulate(groups, initial=0), strict=False)
-        )
-        for length, start in zip(lengths, starts, strict=True)
-        if length
+        _Problem(group, *pair, first_head, kv_head)
+        for kv_head, (group, first_head) in enumerate(zip(groups, first_heads, strict=True))
+        for pair in zip(block.queries, block.keys, first_queries, first_keys, strict=True)
     ]
-    stacks, queries, keys = [], _Packer(tokens, heads), _Packer(tokens, kv_heads)
-    for members in _stack_up(problems):
-        group, longest = members[0].group, _padded(members[0].length)
-        _, length, start, first_head, kv_head = np.array(members).T
-        bands, step = [], _band_size(longest)
+    queries, keys = _Packer(sum(block.queries), sum(groups)), _Packer(sum(block.keys), len(groups))
+    stacks = []
+    for members in _stack_up(problems, reach, device):
+        group, longest = members[0].group, _padded(members[0].queries)
+        _, query_counts, key_counts, first_query, first_key, first_head, kv_head = np.array(members).T
+        masker = _Masker(reach, group, key_counts, dtype, device)
+        bands, step = [], _band_size(longest, reach)
         for first in range(0, longest, step):
-            span, reach = range(first, min(first + step, longest)), length > first
-            block = queries.add(start[reach], length[reach], span, first_head[reach], group)
-            bands.append(Band(block, span.stop, list(_tiles(span, window, group))))
-        stacks.append(Stack(keys.add(start, length, range(longest), kv_head, 1), bands))
+            span, depth = range(first, min(first + step, longest)), int(sum(query_counts > first))
+            slab = queries.add(first_query[:depth], query_counts[:depth], span, first_head[:depth], group)
+            bands.append(Band(slab, list(masker.tiles(span, depth))))
+        stacks.append(Stack(keys.add(first_key, key_counts, range(masker.keys), kv_head, 1), bands))
 
-    own = np.arange(tokens)
-    oldest = np.maximum(np.repeat(np.array(starts, dtype=int), lengths), own - (window or tokens) + 1)
-    served_by = np.repeat(np.arange(kv_heads), groups)
+    run = np.repeat(np.arange(len(block.queries)), block.queries)
+    starts, counts, key_starts = (np.array(x, np.int64)[run] for x in (first_queries, block.keys, first_keys))
+    own = np.minimum(np.arange(len(run)) - starts, counts - 1)
+    oldest = 0 * own if reach.before is None else np.maximum(own - reach.before, 0)
+    served_by = np.repeat(np.arange(len(groups)), groups)
     own_rows, oldest_rows = (
-        torch.from_numpy(t[:, None] * kv_heads + served_by).flatten() for t in (own, oldest)
+        _on(device, ((key_starts + key)[:, None] * len(groups) + served_by).ravel()) for key in (own, oldest)
     )
-    return Plan(stacks, queries.order(), keys.order(), (own_rows, oldest_rows))
+    return Plan(stacks, queries.order(device), keys.order(device), (own_rows, oldest_rows))
 
 
-def _stack_up(problems: list[_Problem]) -> Iterator[list[_Problem]]:
+def _stack_up(problems: list[_Problem], reach: Reach, device: torch.device) -> Iterator[list[_Problem]]:
+    budget = TILE_ELEMENTS * (torch.get_num_threads() if device.type == "cpu" else 128)
+    # A causal mask hides the padding of a short problem's keys; otherwise it is multiplied for nothing.
+    likeness = 0.5 if reach.after == 0 else 0.75
     for group, alike in groupby(sorted(problems, reverse=True), key=lambda problem: problem.group):
         stack: list[_Problem] = []
         for problem in alike:
             if stack:
-                longest = _padded(stack[0].length)
-                is_full = len(stack) * group * _band_size(longest) * min(longest, MAX_KEYS) >= _budget()
-                if is_full or 2 * _padded(problem.length) <= longest:
+                queries, keys = _padded(stack[0].queries), _padded(stack[0].keys)
+                is_full = len(stack) * group * _band_size(queries, reach) * min(keys, MAX_KEYS) >= budget
+                if is_full or not likeness * keys < _padded(problem.keys) <= keys:
                     yield stack
                     stack = []
             stack.append(problem)
         yield stack
-
-
-def _budget() -> int:
-    return TILE_ELEMENTS * torch.get_num_threads()
 
 
 def _padded(length: int) -> int:
@@ -143,59 +138,73 @@ def _padded(length: int) -> int:
     return -(-length // MIN_QUERIES) * MIN_QUERIES
 
 
-def _band_size(length: int) -> int:
-    """Thin bands waste less on the diagonal and thick ones multiply faster."""
+def _band_size(length: int, reach: Reach) -> int:
+    """Thin bands waste less on a diagonal and thick ones multiply faster."""
+    if reach == Reach(None, None):
+        return _padded(math.ceil(length / math.ceil(length / (2 * MAX_QUERIES))))
     return min(max(1 << (length // 3).bit_length() - 1, MIN_QUERIES), MAX_QUERIES)
 
 
-def _tiles(queries: range, window: int | None, group: int) -> Iterator[Tile]:
-    oldest = 0 if window is None else queries.start - window + 1
-    for stop in range(queries.stop, max(0, oldest), -MAX_KEYS):
-        keys = slice(max(0, oldest, stop - MAX_KEYS), stop)
-        future = _edge(True, queries.start, len(queries), keys)
-        past = None if window is None else _edge(False, oldest, len(queries) - 1, keys)
-        yield Tile(keys, group, tuple(filter(None, (future, past))))
+class _Masker:
+    """Lays out the tiles of one stack, whose problems have ``counts`` keys."""
 
+    def __init__(
+        self, reach: Reach, group: int, counts: Integers, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._reach, self._group, self._counts, self._like = reach, group, counts, (dtype, device)
+        self.keys = _padded(int(counts.max()))
+        self._padding_start = self.keys if reach.after == 0 else int(counts.min())
+        is_padding = np.arange(self._padding_start, self.keys) >= counts[:, None, None]
+        self._padding = _on(device, np.where(is_padding, -math.inf, 0)).to(dtype)
 
-def _edge(is_future: bool, corner: int, side: int, keys: slice) -> _Edge | None:
-    """The overlap of ``keys`` with a triangle over the ``side`` keys from ``corner``."""
-    start, stop = max(keys.start, corner), min(keys.stop, corner + side)
-    if start >= stop:
-        return None
-    return _Edge(
-        is_future, slice(start - keys.start, stop - keys.start), slice(start - corner, stop - corner)
-    )
+    def tiles(self, queries: range, depth: int) -> Iterator[Tile]:
+        (before, after), rows = self._reach, len(queries) * self._group
+        oldest, end = 0, _padded(int(self._counts[:depth].max()))
+        covers = [(self._padding_start, self._padding[:depth])]  # each from a key on
+        if after is not None:
+            end = min(end, queries.stop + after)
+            covers.append((queries.start + after, _triangle(True, self._group, *self._like)[:rows]))
+        if before is not None:
+            oldest = max(0, queries.start - before)
+            past = _triangle(False, self._group, *self._like)[:rows, : len(queries) - 1]
+            covers.append((queries.start - before, past))
+        for stop in range(end, oldest, -MAX_KEYS):
+            start, edges = max(oldest, stop - MAX_KEYS), []
+            for corner, hidden in covers:
+                low, high = max(start, corner), min(stop, corner + hidden.shape[-1])
+                if low < high:
+                    edges.append(
+                        (slice(low - start, high - start), hidden[..., low - corner : high - corner])
+                    )
+            yield Tile(slice(start, stop), tuple(edges))
 
 
 @cache
-def _triangle(is_future: bool, group: int, dtype: torch.dtype) -> Tensor:
-    hidden = torch.full((MAX_QUERIES, MAX_QUERIES), -math.inf, dtype=dtype)
+def _triangle(is_future: bool, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    hidden = torch.full((MAX_QUERIES, MAX_QUERIES), -math.inf, dtype=dtype, device=device)
     return (hidden.triu(1) if is_future else hidden.tril(-1)).repeat_interleave(group, dim=0)
 
 
 class _Packer:
-    """Builds an ``Order``, a block at a time."""
+    """Builds an ``Order``, a slab at a time."""
 
     def __init__(self, tokens: int, heads: int) -> None:
         self._heads, self._rows, self._packed = heads, tokens * heads, 0
         self._sources = [np.empty(0, dtype=np.int64)]
 
-    def add(
-        self,
-        start: NDArray[np.int64],
-        length: NDArray[np.int64],
-        span: range,
-        head: NDArray[np.int64],
-        group: int,
-    ) -> Block:
-        """The positions ``span`` of each document, with ``group`` heads from its ``head`` on."""
+    def add(self, start: Integers, length: Integers, span: range, head: Integers, group: int) -> Slab:
+        """The positions ``span`` of each run, with ``group`` heads from its ``head`` on."""
         position = np.arange(span.start, span.stop)[:, None]
         rows = (start[:, None, None] + position) * self._heads + head[:, None, None] + np.arange(group)
         self._sources.append(np.where(position < length[:, None, None], rows, self._rows).ravel())
         self._packed += rows.size
-        return Block(self._packed - rows.size, len(start), len(span) * group)
+        return Slab(self._packed - rows.size, len(start), len(span) * group)
 
-    def order(self) -> Order:
+    def order(self, device: torch.device) -> Order:
         sources, places = np.concatenate(self._sources), np.empty(self._rows + 1, dtype=np.int64)
         places[sources] = np.arange(len(sources))
-        return Order(torch.from_numpy(sources), torch.from_numpy(places[:-1]))
+        return Order(_on(device, sources), _on(device, places[:-1]))
+
+
+def _on(device: torch.device, array: NDArray[np.generic]) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)

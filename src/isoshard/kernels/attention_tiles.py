@@ -1,20 +1,26 @@
-"""Attention out of matrix products, tile by tile, for the CPU (after FlashAttention, Dao et al. 2022).
+"""Block attention out of matrix products, tile by tile (after FlashAttention, Dao et al. 2022).
+
+It is the fastest way on a CPU, and takes any dtype and dropout on any device.
 
 Between two products a tile takes a single pass. Whatever a softmax subtracts from a row is subtracted
 inside the product: queries carry it as two extra features, where keys carry -1. That also keeps bf16
 scores accurate, because it happens before they are rounded. The values' -1 likewise sums the weights.
 
-Any shift near a row's largest score will do, so the largest is first guessed from the two keys that most
-often have it: the query's own and its oldest. Only where that proves far off is it searched for.
+Any shift near a row's largest score will do. The log-sum-exp of earlier blocks is one, and otherwise the
+largest is guessed from the two keys that most often have it: the query's own and its oldest. Only where
+that proves far off is it searched for.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from isoshard.kernels.attention_plan import Order, Plan, Tile
+from isoshard.kernels.attention_plan import Band, Order, Stack, Tile, plan_tiles
+from isoshard.kernels.block import Block
+from isoshard.kernels.dropout import Mask, zero_dropped
 from isoshard.kernels.precision import wide
 from isoshard.kernels.products import batched_matmul
 from isoshard.kernels.softmax import LOG2_E
@@ -24,90 +30,145 @@ _KEPT_KEYS = 512  # weights this near a document's start are kept for backward: 
 _SUMS_ALLOWED = 2.0**-8, 2.0**20  # beyond these, the scores that matter are too far from 0 for bf16
 
 
-class Saved(NamedTuple):
-    """The packed inputs, the sum of each query's weights, and the weights of the tiles that are kept."""
+class Tiles:
+    """Its operands are the packed queries, keys and values, dropout's numbers, and any kept weights."""
 
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-    sums: Tensor
-    weights: list[Tensor]
+    def __init__(self, block: Block, dtype: torch.dtype, device: torch.device) -> None:
+        self._plan = plan_tiles(block, dtype, device)
+        self._heads, self._kv_heads = sum(block.groups), len(block.groups)
+
+    def prepare(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, lse: Tensor | None = None
+    ) -> list[Tensor]:
+        plan, size = self._plan, q.shape[-1]
+        self._is_guessed, self._rate = lse is None, dropout.rate if dropout else 0.0
+        numbers = [q.new_empty(0)] * 2
+        if dropout:
+            columns = dropout.columns[:, None].expand(k.shape[:2])
+            numbers = [_pack_numbers(dropout.rows, plan.queries), _pack_numbers(columns, plan.keys)]
+        if lse is None:
+            q_rows, k_rows, ones = q.reshape(-1, size), k.reshape(-1, size), q.new_ones(size)
+            shift = torch.maximum(
+                *(k_rows.index_select(0, at).mul_(q_rows).mv(ones) for at in plan.landmarks)
+            )
+        else:
+            shift = lse.flatten() * size**0.5
+        return [_pack(q, plan.queries, shift), _pack(k, plan.keys), _pack(v, plan.keys), *numbers]
+
+    def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
+        (queries, keys, *_), is_near = operands, False
+        if queries.is_cpu:  # elsewhere, checking the sums would wait for the device
+            totals, kept = self._weighted_sums(operands, keep)
+            sums, (least, most) = -totals[:, -1], _SUMS_ALLOWED
+            # Beside earlier blocks, one with a tiny sum hardly counts.
+            is_near = torch.equal(sums, sums.clamp(least if self._is_guessed else 0, most))
+        if not is_near:
+            _set_shift(queries, self._largest_scores(queries, keys))
+            totals, kept = self._weighted_sums(operands, keep)
+        operands += kept
+        size, sums = totals.shape[1] - _EXTRA, totals[:, -1].neg().clamp_(min=torch.finfo(totals.dtype).tiny)
+        out = totals[:, :size] / (sums * (1 - self._rate))[:, None]
+        lse = sums.log_().add_(self._shift(queries))
+        return out.view(-1, self._heads, size), lse.view(-1, self._heads)
+
+    def backward(
+        self, operands: list[Tensor], grad: Tensor, out: Tensor, lse: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        plan, (queries, keys, values, _, _, *kept) = self._plan, operands
+        kept.reverse()
+        size, exact, scale = out.shape[-1], lse.dtype, 1 / (1 - self._rate)
+        # Normalising the gradient spares every tile the division.
+        normaliser = self._shift(queries).sub_(lse.flatten()).exp_()
+        grad = (grad.reshape(-1, size).to(exact) * normaliser[:, None]).to(out.dtype)
+        expected = (grad.to(exact) * out.reshape(-1, size).to(exact)).mv(lse.new_ones(size))
+        grads = _pack(grad.view(out.shape), plan.queries, expected)
+
+        grad_q, grad_k, grad_v = (x.new_empty(len(x), size, dtype=dtype) for x in (queries, keys, values))
+        for stack in plan.stacks:
+            stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
+            # Transposed, so that their products transpose a thin operand and not the tile.
+            key_sums, value_sums = lse.new_zeros(2, *stack_keys.mT.shape)
+            for band in stack.bands:
+                query, grad_out, terms = band.queries.of(queries), band.queries.of(grads), _Sum()
+                for tile, survivors in self._tiles(operands, stack, band):
+                    key, value = stack_keys[: len(query), tile.keys], stack_values[: len(query), tile.keys]
+                    weights = kept.pop() if kept and _is_kept(band) else _weights(query, key, tile)
+                    if survivors is None:
+                        used, grad_weights = weights, batched_matmul(grad_out, value.mT)
+                    else:  # the mask comes between the product and the subtraction
+                        used = zero_dropped(weights, survivors)
+                        grad_used = batched_matmul(grad_out[..., :size], value[..., :size].mT, scale)
+                        grad_weights = zero_dropped(grad_used, survivors).sub_(grad_out[..., size, None])
+                    value_sums[: len(key), :, tile.keys].add_(batched_matmul(grad_out.mT, used, scale))
+                    grad_scores = grad_weights.mul_(weights)
+                    key_sums[: len(key), :, tile.keys].add_(batched_matmul(query.mT, grad_scores, size**-0.5))
+                    terms.add(batched_matmul(grad_scores, key[..., :size], size**-0.5))
+                band.queries.of(grad_q).copy_(terms.total)
+            stack.keys.of(grad_k).copy_(key_sums[:, :size].mT)
+            stack.keys.of(grad_v).copy_(value_sums[:, :size].mT)
+        return (
+            _unpack(grad_q, plan.queries).view(out.shape),
+            _unpack(grad_k, plan.keys).view(-1, self._kv_heads, size),
+            _unpack(grad_v, plan.keys).view(-1, self._kv_heads, size),
+        )
+
+    def _weighted_sums(self, operands: list[Tensor], keep: bool) -> tuple[Tensor, list[Tensor]]:
+        """For each query, the values by their weights and, last, minus the sum of the weights."""
+        queries, keys, values = operands[:3]
+        totals, kept = torch.empty_like(queries, dtype=wide(queries.dtype)), []
+        for stack in self._plan.stacks:
+            stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
+            for band in stack.bands:
+                query, terms = band.queries.of(queries), _Sum()
+                for tile, survivors in self._tiles(operands, stack, band):
+                    weights = _weights(query, stack_keys[: len(query), tile.keys], tile)
+                    used = weights if survivors is None else zero_dropped(weights, survivors)
+                    term = batched_matmul(used, stack_values[: len(query), tile.keys])
+                    if survivors is not None:
+                        term[..., -1] = weights.sum(dim=-1).neg_()
+                    terms.add(term)
+                    if keep and _is_kept(band):
+                        kept.append(weights)
+                band.queries.of(totals).copy_(terms.total)
+        return _unpack(totals, self._plan.queries), kept
+
+    def _largest_scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+        queries, keys = (x[:, :-_EXTRA].to(wide(x.dtype)).contiguous() for x in (queries, keys))
+        largest = queries.new_full((len(queries), 1), -math.inf)
+        for stack in self._plan.stacks:
+            for band in stack.bands:
+                query = band.queries.of(queries)
+                for tile in band.tiles:
+                    scores = batched_matmul(query, stack.keys.of(keys)[: len(query), tile.keys].mT)
+                    band.queries.of(largest).clamp_(min=tile.hide(scores).amax(dim=-1, keepdim=True))
+        return largest.squeeze(1).nan_to_num_(nan=math.nan, neginf=0)  # padding may see no key
+
+    def _tiles(
+        self, operands: list[Tensor], stack: Stack, band: Band
+    ) -> Iterator[tuple[Tile, Tensor | None]]:
+        """Each tile, and which of its weights survive the dropout."""
+        for tile in band.tiles:
+            if not self._rate:
+                yield tile, None
+                continue
+            rows, columns = band.queries.of(operands[3]), stack.keys.of(operands[4])
+            yield tile, Mask(self._rate, rows, columns[: len(rows), tile.keys].mT).kept(operands[0].dtype)
+
+    def _shift(self, queries: Tensor) -> Tensor:
+        """What each query's scaled scores have been lowered by."""
+        exact = wide(queries.dtype)
+        shift = queries[:, -2].to(exact) + queries[:, -1].to(exact)
+        return _unpack(shift, self._plan.queries).mul_((queries.shape[1] - _EXTRA) ** -0.5)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> tuple[Tensor, Saved]:
-    size = q.shape[-1]
-    q_rows, k_rows, ones = q.reshape(-1, size), k.reshape(-1, size), q.new_ones(size)
-    guess = torch.maximum(*(k_rows.index_select(0, rows).mul_(q_rows).mv(ones) for rows in plan.landmarks))
-    queries, keys, values = _pack(q, plan.queries, guess), _pack(k, plan.keys), _pack(v, plan.keys)
-    totals, kept = _weighted_sums(queries, keys, values, plan)
-    sums = -totals[:, -1]
-    if not torch.equal(sums, sums.clamp(*_SUMS_ALLOWED)):
-        _set_shift(queries, _largest_scores(queries, keys, plan))
-        totals, kept = _weighted_sums(queries, keys, values, plan)
-    totals = totals.index_select(0, plan.queries.places)
-    sums = -totals[:, -1:]
-    return (totals[:, :size] / sums).to(q.dtype).view(q.shape), Saved(queries, keys, values, sums, kept)
-
-
-def backward(grad: Tensor, out: Tensor, saved: Saved, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
-    (queries, keys, values, sums, _), kept = saved, iter(saved.weights)
-    size, exact = out.shape[-1], sums.dtype
-    # Dividing the gradient by the sums spares every tile the division.
-    grad = (grad.reshape(-1, size).to(exact) / sums).to(out.dtype)
-    expected = (grad.to(exact) * out.view(-1, size).to(exact)).mv(sums.new_ones(size))
-    grads = _pack(grad.view(out.shape), plan.queries, expected)
-
-    grad_q, grad_k, grad_v = (x.new_empty(len(x), size) for x in (queries, keys, values))
-    for stack in plan.stacks:
-        stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
-        # Transposed, so that their products transpose a thin operand and not the tile.
-        key_sums, value_sums = sums.new_zeros(2, *stack_keys.mT.shape)
-        for band in stack.bands:
-            query, grad_out, terms = band.queries.of(queries), band.queries.of(grads), _Sum()
-            for tile in band.tiles:
-                key = stack_keys[: len(query), tile.keys]
-                weights = next(kept) if band.end <= _KEPT_KEYS else _weights(query, key, tile)
-                value_sums[: len(key), :, tile.keys].add_(batched_matmul(grad_out.mT, weights))
-                grad_scores = batched_matmul(grad_out, stack_values[: len(key), tile.keys].mT).mul_(weights)
-                key_sums[: len(key), :, tile.keys].add_(batched_matmul(query.mT, grad_scores, size**-0.5))
-                terms.add(batched_matmul(grad_scores, key[..., :size], size**-0.5))
-            band.queries.of(grad_q).copy_(terms.total)
-        stack.keys.of(grad_k).copy_(key_sums[:, :size].mT)
-        stack.keys.of(grad_v).copy_(value_sums[:, :size].mT)
-    return _unpack(grad_q, plan.queries), _unpack(grad_k, plan.keys), _unpack(grad_v, plan.keys)
-
-
-def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> tuple[Tensor, list[Tensor]]:
-    totals, kept = torch.empty_like(queries, dtype=wide(queries.dtype)), []
-    for stack in plan.stacks:
-        stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
-        for band in stack.bands:
-            query, terms = band.queries.of(queries), _Sum()
-            for tile in band.tiles:
-                weights = _weights(query, stack_keys[: len(query), tile.keys], tile)
-                terms.add(batched_matmul(weights, stack_values[: len(query), tile.keys]))
-                if band.end <= _KEPT_KEYS:
-                    kept.append(weights)
-            band.queries.of(totals).copy_(terms.total)
-    return totals, kept
+def _is_kept(band: Band) -> bool:
+    return band.tiles[0].keys.stop <= _KEPT_KEYS
 
 
 def _weights(query: Tensor, key: Tensor, tile: Tile) -> Tensor:
     """Before normalising."""
     scale = LOG2_E / math.sqrt(query.shape[-1] - _EXTRA)
     return tile.hide(batched_matmul(query, key.mT, scale)).exp2_()
-
-
-def _largest_scores(queries: Tensor, keys: Tensor, plan: Plan) -> Tensor:
-    queries, keys = (x[:, :-_EXTRA].to(wide(x.dtype)).contiguous() for x in (queries, keys))
-    largest = queries.new_full((len(queries), 1), -math.inf)
-    for stack in plan.stacks:
-        for band in stack.bands:
-            query = band.queries.of(queries)
-            for tile in band.tiles:
-                scores = tile.hide(batched_matmul(query, stack.keys.of(keys)[: len(query), tile.keys].mT))
-                band.queries.of(largest).clamp_(min=scores.amax(dim=-1, keepdim=True))
-    return largest.squeeze(1)
 
 
 class _Sum:
@@ -130,6 +191,10 @@ def _pack(x: Tensor, order: Order, shift: Tensor | None = None) -> Tensor:
     else:
         _set_shift(rows[:-1], shift)
     return rows.index_select(0, order.sources)
+
+
+def _pack_numbers(x: Tensor, order: Order) -> Tensor:
+    return pad(x.flatten(), (0, 1)).index_select(0, order.sources)
 
 
 def _set_shift(rows: Tensor, shift: Tensor) -> None:

@@ -19,6 +19,11 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     return _run(partial(torch.mm, out=out), a, b)
 
 
+def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """``total += a @ b``, rounded once."""
+    return _run(total.addmm_, a, b)
+
+
 def batched_matmul(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
     """``alpha * a @ b`` for two stacks of matrices, scaled before it is rounded."""
     return _run(

@@ -1,6 +1,7 @@
 """Random numbers as a function of the seed, the site and an element's global coordinates.
 
 There is no generator state, so any rank can make any part of a tensor and get what one device would.
+A *key* is 32 random bits, held in an int64.
 """
 
 import hashlib
@@ -13,20 +14,31 @@ _MASK = 0xFFFF_FFFF
 _CHUNK_ELEMENTS = 1 << 16
 
 
+def key_of(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=4).digest())
+
+
+def fold(key: int | Tensor, *coordinates: Tensor) -> Tensor:
+    """A key for each element. Coordinates are mixed in one by one, since a flat index can pass 2**32."""
+    keys = _mix(coordinates[0] ^ key)
+    return fold(keys, *coordinates[1:]) if coordinates[1:] else keys
+
+
+def uniform(keys: Tensor) -> Tensor:
+    """Between 0 and 1, and never either."""
+    return keys.double().add_(0.5).div_(2**32)
+
+
 def fill_normal_(out: Tensor, seed: int, site: str, rows: range, columns: range) -> Tensor:
     """Fill the matrix ``out`` with the standard normal numbers at ``rows`` by ``columns`` of ``site``."""
-    digest = hashlib.blake2b(f"{seed}/{site}".encode(), digest_size=8).digest()
-    row_keys = _keys(rows, digest[:4], out.device)
-    column_keys = _keys(columns, digest[4:], out.device)
+    row_keys, column_keys = (
+        fold(key_of(seed, site, dimension), torch.arange(span.start, span.stop, device=out.device))
+        for dimension, span in enumerate((rows, columns))
+    )
     step = max(1, _CHUNK_ELEMENTS * (1 if out.is_cpu else 256) // max(1, len(columns)))
     for block, keys in zip(out.split(step), row_keys.split(step), strict=True):
-        centred = _mix((keys[:, None] + column_keys) & _MASK).double().add_(0.5).div_(2**31).sub_(1)
-        block.copy_(centred.erfinv_().mul_(math.sqrt(2)))
+        block.copy_(uniform(fold(keys[:, None], column_keys)).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2)))
     return out
-
-
-def _keys(indices: range, salt: bytes, device: torch.device) -> Tensor:
-    return _mix(torch.arange(indices.start, indices.stop, device=device) ^ int.from_bytes(salt))
 
 
 def _mix(x: Tensor) -> Tensor:

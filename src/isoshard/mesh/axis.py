@@ -26,6 +26,13 @@ class Pending:
         return self._result
 
 
+@dataclass
+class Traffic:
+    """The bytes that this rank has sent, with a sum counted as a reduce-scatter and an all-gather."""
+
+    sent: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Axis:
     """``size`` ranks, of which this process is number ``rank``; ``ranks`` are their global numbers.
@@ -40,12 +47,18 @@ class Axis:
     device: torch.device
     group: dist.ProcessGroup | None = field(default=None, repr=False)
     transport: Transport | None = field(default=None, repr=False)
+    traffic: Traffic = field(default_factory=Traffic, repr=False)
+
+    def alone(self) -> "Axis":
+        """The axis that has only this rank."""
+        return Axis(0, 1, (self.ranks[self.rank],), self.device)
 
     def sum(self, x: Tensor, in_place: bool = False) -> Pending:
         if self.transport is None:
             return Pending(x)
         x = x.contiguous()
         out = x if in_place else torch.empty_like(x)
+        self.traffic.sent += 2 * x.nbytes * (self.size - 1) // self.size
         return Pending(out, self.transport.all_reduce(_flat(out), _flat(x)))
 
     def gather(self, x: Tensor, sizes: list[int], out: Tensor | None = None) -> Pending:
@@ -54,6 +67,7 @@ class Axis:
             return Pending(x if out is None else out.copy_(x))
         if out is None:
             out = x.new_empty((sum(sizes), *x.shape[1:]))
+        self.traffic.sent += x.nbytes * (self.size - 1)
         return Pending(out, self.transport.all_gather(_flat(out), _flat(x), _counts(x, sizes)))
 
     def scatter_sum(self, x: Tensor, sizes: list[int], dtype: torch.dtype | None = None) -> Pending:
@@ -61,6 +75,7 @@ class Axis:
         if self.transport is None:
             return Pending(x if dtype is None else x.to(dtype))
         out = x.new_empty((sizes[self.rank], *x.shape[1:]), dtype=dtype)
+        self.traffic.sent += x.nbytes - out.numel() * x.itemsize
         return Pending(out, self.transport.reduce_scatter(_flat(out), _flat(x), _counts(x, sizes)))
 
     def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Pending:
@@ -68,8 +83,30 @@ class Axis:
         if self.transport is None:
             return Pending(x)
         out = x.new_empty((sum(received), *x.shape[1:]))
-        work = self.transport.all_to_all(_flat(out), _flat(x), _counts(x, received), _counts(x, sent))
-        return Pending(out, work)
+        counts = _counts(x, sent)
+        self.traffic.sent += x.nbytes - counts[self.rank] * x.itemsize
+        return Pending(out, self.transport.all_to_all(_flat(out), _flat(x), _counts(x, received), counts))
+
+    def shift(self, x: Tensor, steps: int, coming: int) -> Pending:
+        """Send ``x`` to the rank ``steps`` ahead, and receive ``coming`` rows from the one as far behind."""
+        sent, received = [0] * self.size, [0] * self.size
+        sent[(self.rank + steps) % self.size], received[(self.rank - steps) % self.size] = len(x), coming
+        return self.exchange(x, sent, received)
+
+    def broadcast(self, x: Tensor, root: int) -> Pending:
+        """Overwrite ``x``, which is contiguous, with the ``root``'s."""
+        if self.transport is None or not x.numel():
+            return Pending(x)
+        self.traffic.sent += x.nbytes * (self.size - 1) * (self.rank == root)
+        return Pending(x, self.transport.broadcast(x.view(-1), root))
+
+    def reduce(self, x: Tensor, root: int, out: Tensor | None = None) -> Pending:
+        """Sum into the ``root``'s ``out``, by default ``x``. It is contiguous, and scratch on other ranks."""
+        if self.transport is None or not x.numel():
+            return Pending(x if out is None else out.copy_(x))
+        self.traffic.sent += x.nbytes * (self.rank != root)
+        out = x if out is None else out
+        return Pending(out, self.transport.reduce(out.view(-1), _flat(x), root))
 
     def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         """Every rank's ``values``, of which each must bring as many. Waits for the device."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.mesh import shm_group
-from isoshard.mesh.axis import Axis
+from isoshard.mesh.axis import Axis, Traffic
 from isoshard.mesh.machine import keep_freed_memory, require_devices
 from isoshard.mesh.transport import GroupTransport
 
@@ -19,6 +19,7 @@ class Job:
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
         """A job of several ranks needs ``torch.distributed`` to be initialised, as ``join`` does."""
         self.device, self.rank, self.size = device, rank, size
+        self.traffic = Traffic()
         self._axes: dict[tuple[int, ...], Axis] = {(rank,): Axis(0, 1, (rank,), device)}
         self._machines = self.gather_objects(os.environ.get("GROUP_RANK"))
         if size > 1:
@@ -65,7 +66,9 @@ class Job:
     def _adopt(self, ranks: tuple[int, ...], group: Any) -> None:
         shared = isinstance(group, shm_group.SharedMemoryGroup)
         transport = group.transport if shared else GroupTransport(group)
-        self._axes[ranks] = Axis(ranks.index(self.rank), len(ranks), ranks, self.device, group, transport)
+        self._axes[ranks] = Axis(
+            ranks.index(self.rank), len(ranks), ranks, self.device, group, transport, self.traffic
+        )
 
 
 def leave() -> None:

@@ -57,12 +57,26 @@ class Layout:
     def ranks(self) -> int:
         return math.prod(self.sizes.values())
 
-    def peers(self, rank: int, axis: str) -> tuple[int, ...]:
-        """The ranks that differ from ``rank`` along ``axis`` alone, itself among them."""
-        stride = math.prod(self.sizes[name] for name in AXES[: AXES.index(axis)])
-        size = self.sizes[axis]
-        first = rank - rank // stride % size * stride
-        return tuple(range(first, first + size * stride, stride))
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of the tensor ranks. ``tp=N`` is one row."""
+        rows = self.tp_rows or 1
+        return rows, self.tp // rows
+
+    def peers(self, rank: int, *axes: str) -> tuple[int, ...]:
+        """The ranks that differ from ``rank`` along ``axes`` alone, itself among them, in ascending order.
+
+        ``tp`` is made of two more: ``columns``, which varies first, and ``rows``.
+        """
+        rows, columns = self.grid
+        varying = {*axes, "columns", "rows"} if "tp" in axes else axes
+        ranks, stride = [rank], 1
+        for name, size in ({"columns": columns, "rows": rows} | self.sizes | {"tp": 1}).items():
+            if name in varying:
+                own = rank // stride % size
+                ranks = [other + (index - own) * stride for index in range(size) for other in ranks]
+            stride *= size
+        return tuple(ranks)
 
     def __str__(self) -> str:
         shown = {name: str(size) for name, size in self.sizes.items() if size > 1}

@@ -55,6 +55,25 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+class _HeapCounts(ctypes.Structure):
+    """glibc's ``struct mallinfo2``."""
+
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
+
+
+def allocated_bytes(device: torch.device) -> int | None:
+    """What this process has allocated and not freed, where the allocator tells."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if mallinfo2 is None:
+        return None
+    mallinfo2.restype = _HeapCounts
+    counts = mallinfo2()
+    return counts.uordblks + counts.hblkhd
+
+
 def peak_memory_mib(device: torch.device) -> float:
     """The most that this process has held: allocated on a GPU, resident on a CPU."""
     if device.type == "cuda":

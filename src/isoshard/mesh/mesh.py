@@ -1,8 +1,22 @@
 """The mesh: a job's ranks, arranged by a layout."""
 
+from typing import NamedTuple
+
 from isoshard.errors import InputError
+from isoshard.mesh.axis import Axis
 from isoshard.mesh.job import Job
 from isoshard.mesh.layout import AXES, Layout
+from isoshard.mesh.workspace import Workspace
+
+REPLICA_AXES = ("ulysses", "cp", "dp")  # along these, ranks hold the same weights and other tokens
+
+
+class Grid(NamedTuple):
+    """This rank's ``row`` and ``column`` of the tensor ranks, as axes, and its buffers for panels."""
+
+    row: Axis
+    column: Axis
+    workspace: Workspace
 
 
 class Mesh:
@@ -18,6 +32,10 @@ class Mesh:
         self.rank, self.size, self.device = job.rank, job.size, job.device
         lines = [tuple(range(job.size)), *(layout.peers(job.rank, axis) for axis in AXES)]
         self.world, self.tp, self.ulysses, self.cp, self.ep, self.fsdp, self.dp, self.pp = job.axes(lines)
+        # A grid's rows hold different tokens, so they pass keys and values round as ``cp`` ranks do.
+        joint = ("columns",), ("rows",), ("rows", "cp"), REPLICA_AXES
+        row, column, self.ring, self.replicas = job.axes([layout.peers(job.rank, *axes) for axes in joint])
+        self.grid = Grid(row, column, Workspace(self.device))
 
     def __repr__(self) -> str:
         return f"Mesh({self.layout}, rank {self.rank} on {self.device})"

@@ -54,8 +54,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: Any, opts: Any) -> dist.Work:
         with _filling(tensors) as out:
-            counts = [len(out) * (member == opts.rootRank) for member in range(self.size())]
-            self.transport.all_gather(out, _flat(tensors)[: counts[self.rank()]], counts)
+            self.transport.broadcast(out.copy_(_flat(tensors)), opts.rootRank)
         return _Done(tensors)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:

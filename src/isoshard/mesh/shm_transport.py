@@ -94,11 +94,20 @@ class SharedMemoryTransport:
             start = stop
         return ()
 
+    def broadcast(self, x: Tensor, root: int) -> Sequence[Work]:
+        return self.all_gather(x, x if self.rank == root else x[:0], self._only(root, len(x)))
+
+    def reduce(self, out: Tensor, x: Tensor, root: int) -> Sequence[Work]:
+        return self.reduce_scatter(out if self.rank == root else out[:0], x, self._only(root, len(x)))
+
     def barrier(self) -> None:
         self._link.meet(make_note("barrier"))
 
     def close(self) -> None:
         self._link.close()
+
+    def _only(self, root: int, count: int) -> list[int]:
+        return [count * (member == root) for member in range(self.size)]
 
     def _post(self, parts: Sequence[memoryview], start: int) -> int:
         """Begin a round by writing each other member's next chunk to its lane of our outbox."""

@@ -16,7 +16,8 @@ class Transport(Protocol):
 
     Counts are in elements, by rank, and may differ or be zero. ``x`` may be ``out`` in
     ``all_reduce``, and this rank's part of ``out`` in ``all_gather``. In ``reduce_scatter``,
-    ``out`` may have a wider dtype, and the sum is taken in it.
+    ``out`` may have a wider dtype, and the sum is taken in it. So too in ``reduce``,
+    where ``x`` may be ``out`` and only the root's ``out`` means anything afterwards.
     """
 
     def all_reduce(self, out: Tensor, x: Tensor) -> Sequence[Work]: ...
@@ -26,6 +27,10 @@ class Transport(Protocol):
     def reduce_scatter(self, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]: ...
 
     def all_to_all(self, out: Tensor, x: Tensor, received: list[int], sent: list[int]) -> Sequence[Work]: ...
+
+    def broadcast(self, x: Tensor, root: int) -> Sequence[Work]: ...
+
+    def reduce(self, out: Tensor, x: Tensor, root: int) -> Sequence[Work]: ...
 
 
 class GroupTransport:
@@ -56,3 +61,9 @@ class GroupTransport:
 
     def all_to_all(self, out: Tensor, x: Tensor, received: list[int], sent: list[int]) -> Sequence[Work]:
         return [self._group.alltoall_base(out, x, received, sent)]
+
+    def broadcast(self, x: Tensor, root: int) -> Sequence[Work]:
+        return [self._group.broadcast(x, root)]
+
+    def reduce(self, out: Tensor, x: Tensor, root: int) -> Sequence[Work]:
+        return [self._group.reduce(out.copy_(x), root)]

@@ -1,16 +1,28 @@
 """The settings of the one transformer."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from isoshard.kernels.activation import Activation
+from isoshard.kernels.block import Reach
 
 
 @dataclass(frozen=True)
 class Names:
-    """What a family calls its tensors. Those from ``attention_norm`` on follow ``layer`` and its number."""
+    """What a family calls its tensors, and how its files store them. A part without a name is absent."""
 
+    base: str = "model"  # a prefix that files saved from the bare model lack
     embedding: str = "model.embed_tokens"
+    positions: str | None = None
+    token_types: str | None = None
+    embedding_norm: str | None = None
+    head_dense: str | None = None  # with the activation, before the final norm
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    head_bias: str | None = None
     layer: str = "model.layers"
+
+    # These follow ``layer`` and its number. Projections that share a name are stacked in one tensor.
     attention_norm: str = "input_layernorm"
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
@@ -23,6 +35,17 @@ class Names:
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
 
+    # These are patterns of whole names.
+    transposed: str = ""  # matrices stored as [inputs, outputs]
+    derived: str = r".*\.rotary_emb\.inv_freq"  # constants that old versions of Transformers stored
+    spare: str = ""  # weights that the loss does not use, which an export carries over as they are
+    old_endings: tuple[tuple[str, str], ...] = ()  # each with today's
+
+
+class Rotary(NamedTuple):
+    frequencies: tuple[float, ...]
+    scale: float  # on the cosines and sines
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -34,18 +57,35 @@ class Architecture:
     head_size: int
     windows: tuple[int | None, ...]  # one for each layer; None is full attention
     max_positions: int
-    rotary_frequencies: tuple[float, ...]
-    rotary_scale: float
     norm_eps: float
     init_std: float
     tied: bool
-    padding_id: int | None  # as in Transformers, its embedding is not trained as an input
+    rotary: Rotary | None = None
+    token_types: int = 0
+    padding_id: int | None = None  # as in Transformers, its embedding is not trained as an input
+    residual_init_scale: float = 1.0  # on ``init_std``, for the last product of each block
+    causal: bool = True  # otherwise it is a masked language model
+    layer_norm: bool = False  # otherwise RMS norm
+    post_norm: bool = False
+    activation: Activation = "swiglu"
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    embedding_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    residual_dropout: float = 0.0
     names: Names = Names()
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def reaches(self) -> tuple[Reach, ...]:
+        """One for each layer."""
+        return tuple(Reach.of(self.causal, window) for window in self.windows)
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation == "swiglu"

@@ -23,7 +23,7 @@ def write_folder(
 ) -> None:
     """Write the tensors of ``shapes``, fetched in that order, in ``source``'s dtypes and with its files.
 
-    ``out`` appears whole or not at all.
+    The source's spare tensors go along. ``out`` appears whole or not at all.
     """
     partial = out.with_name(f".{out.name}-{uuid.uuid4().hex[:8]}.partial")
     partial.mkdir(parents=True)
@@ -45,9 +45,13 @@ def _write_weights(
     shapes: Mapping[str, tuple[int, ...]],
     tensor_of: Callable[[str], Tensor],
 ) -> None:
+    def stored_form(name: str) -> Tensor:
+        tensor = tensor_of(name) if name in shapes else source.read(name, ())
+        return tensor.to("cpu", source.dtype_of(name)).contiguous().view(torch.uint8)
+
     headers: list[dict[str, dict[str, object]]] = [{}]
     used = total = 0
-    for name, shape in shapes.items():
+    for name, shape in source.file_shapes(shapes).items():
         dtype = source.dtype_of(name)
         size = math.prod(shape) * dtype.itemsize
         if used and used + size > FILE_BYTES:
@@ -66,7 +70,7 @@ def _write_weights(
         with open(folder / file, "wb") as stream:
             stream.write(len(text).to_bytes(8, "little") + text)
             for name in header:
-                stream.write(tensor_of(name).to("cpu", source.dtype_of(name)).view(torch.uint8).numpy().data)
+                stream.write(stored_form(name).numpy().data)
             stream.flush()
             os.fsync(stream.fileno())
     if len(headers) > 1:

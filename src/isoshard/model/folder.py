@@ -15,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from isoshard.errors import InputError
-from isoshard.model.architecture import Architecture
+from isoshard.model.architecture import Architecture, Names
 from isoshard.model.config import read_config
+from isoshard.model.tokenizer import MaskTokens, read_mask_tokens
 from isoshard.parallel.weights import Region, as_slices
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -27,7 +28,6 @@ _DESCRIPTION = (
     *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
 )
-_DERIVED = re.compile(r".*\.rotary_emb\.inv_freq")  # stored by old versions of Transformers
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class ModelFolder:
     architecture: Architecture
     config_dtype: torch.dtype
     stored: Mapping[str, Stored] | None
+    mask_tokens: MaskTokens | None  # for a masked language model whose tokenizer has them
 
     @classmethod
     def open(cls, model: str | PathLike[str], with_weights: bool = True) -> "ModelFolder":
@@ -58,11 +59,32 @@ class ModelFolder:
         is_local = Path(model).is_dir()
         path = Path(model).resolve() if is_local else _download(str(model), *_DESCRIPTION)
         architecture, dtype = read_config(path / "config.json")
+        mask_tokens = None if architecture.causal else read_mask_tokens(path, architecture.vocabulary)
         if not with_weights:
-            return cls(path, architecture, dtype, None)
+            return cls(path, architecture, dtype, None, mask_tokens)
         if not is_local:  # only now that we know we can train it
             path = _download(str(model), *_DESCRIPTION, "model*.safetensors", WEIGHTS_INDEX, is_large=True)
-        return cls(path, architecture, dtype, _resolve_tying(_list_tensors(path), architecture))
+        stored = _resolve_tying(_list_tensors(path, architecture.names), architecture)
+        return cls(path, architecture, dtype, stored, mask_tokens)
+
+    def read(self, name: str, region: Region) -> Tensor:
+        """Part of a stored tensor. A matrix is ``[outputs, inputs]``, however the file has it."""
+        assert self.stored is not None
+        return self.oriented(name, self.stored[name].read(region[::-1] if self._is_turned(name) else region))
+
+    def oriented(self, name: str, tensor: Tensor) -> Tensor:
+        """Turns a tensor between the layers' orientation and the files'."""
+        return tensor.t() if self._is_turned(name) else tensor
+
+    def file_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """What a file holds for a model of ``shapes``: those in its orientation, and the spare tensors."""
+        turned = {name: shape[::-1] if self._is_turned(name) else shape for name, shape in shapes.items()}
+        spare = self.architecture.names.spare
+        return turned | {
+            name: tensor.shape
+            for name, tensor in (self.stored or {}).items()
+            if name not in shapes and re.fullmatch(spare, name)
+        }
 
     def description_files(self) -> list[Path]:
         return sorted(file for pattern in _DESCRIPTION for file in self.path.glob(pattern) if file.is_file())
@@ -74,6 +96,7 @@ class ModelFolder:
         """Refuse stored weights that are not exactly ``shapes``."""
         if self.stored is None:
             return
+        shapes = self.file_shapes(shapes)
         for name, shape in shapes.items():
             if name not in self.stored:
                 raise InputError(f"{self.path}: the config calls for {name}, which the weights lack")
@@ -84,6 +107,9 @@ class ModelFolder:
                 )
         for name in sorted(self.stored.keys() - shapes.keys()):
             raise InputError(f"{self.stored[name].file}: the config has no place for {name!r}")
+
+    def _is_turned(self, name: str) -> bool:
+        return bool(re.fullmatch(self.architecture.names.transposed, name))
 
 
 def _download(name: str, *patterns: str, is_large: bool = False) -> Path:
@@ -110,18 +136,29 @@ def _open(file: Path) -> Iterator[Any]:
         raise InputError(f"{file} is missing or damaged: {error}") from None
 
 
-def _list_tensors(path: Path) -> dict[str, Stored]:
-    stored = {}
+def _list_tensors(path: Path, names: Names) -> dict[str, Stored]:
+    """By today's names for them."""
+    found = []
     for file in _weight_files(path):
         with _open(file) as opened:
             for key in opened.keys():  # noqa: SIM118 (not a dict)
+                if re.fullmatch(names.derived, key):
+                    continue
                 tensor = opened.get_slice(key)
                 if tensor.get_dtype() not in DTYPES:
                     raise InputError(
                         f"{file}: {key!r} is {tensor.get_dtype()}; quantised weights cannot train"
                     )
-                if not _DERIVED.fullmatch(key):
-                    stored[key] = Stored(file, key, tuple(tensor.get_shape()), DTYPES[tensor.get_dtype()])
+                found.append(Stored(file, key, tuple(tensor.get_shape()), DTYPES[tensor.get_dtype()]))
+    is_bare = not any(tensor.key.startswith(f"{names.base}.") for tensor in found)
+    stored = {}
+    for tensor in found:
+        name = (
+            f"{names.base}.{tensor.key}" if is_bare and not tensor.key.startswith(names.head) else tensor.key
+        )
+        for old, new in names.old_endings:
+            name = name.removesuffix(old) + new if name.endswith(old) else name
+        stored[name] = tensor
     return stored
 
 
@@ -142,12 +179,16 @@ def _weight_files(path: Path) -> list[Path]:
 
 def _resolve_tying(stored: dict[str, Stored], architecture: Architecture) -> dict[str, Stored]:
     """A tied weight may be stored under either name, or both."""
-    embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
-    if architecture.tied and head in stored:
-        twin = stored.pop(head)
-        if stored.setdefault(embedding, twin) is not twin and not stored[embedding].read().equal(twin.read()):
-            raise InputError(
-                f"{twin.file}: {head} differs from {embedding}, but the config ties them; "
-                "set tie_word_embeddings to false"
-            )
+    names = architecture.names
+    twins = {f"{names.head}.weight": f"{names.embedding}.weight"}
+    if names.head_bias:
+        twins[f"{names.head}.bias"] = f"{names.head_bias}.bias"
+    for head, name in twins.items():
+        if architecture.tied and head in stored:
+            twin = stored.pop(head)
+            if stored.setdefault(name, twin) is not twin and not stored[name].read().equal(twin.read()):
+                raise InputError(
+                    f"{twin.file}: {head} differs from {name}, but the config ties them; "
+                    "set tie_word_embeddings to false"
+                )
     return stored

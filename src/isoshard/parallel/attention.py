@@ -1,41 +1,38 @@
 """The attention seam, and how heads are shared between ranks."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from isoshard.kernels.attention import attend
+from isoshard.kernels.block import Reach
+from isoshard.kernels.dropout import Site
+from isoshard.parallel.shards import Shards
 from isoshard.parallel.tensor import Cut, TensorLayout
-from isoshard.parallel.tokens import Tokens
 
 
-@dataclass(frozen=True)
-class Heads:
-    """Query heads split as evenly as they can; a rank holds every KV head that one of its own needs."""
+class Heads(NamedTuple):
+    """Consecutive query heads of a model, from number ``first``, and the KV heads that serve them."""
 
-    query: Cut
-    key_value: Cut
-    groups: tuple[int, ...]  # how many of this rank's query heads each of its KV heads serves
+    first: int
+    groups: tuple[int, ...]  # how many of the query heads each KV head serves
 
-    @classmethod
-    def split(cls, layout: TensorLayout, query_heads: int, key_value_heads: int) -> "Heads":
-        query, group = layout.cut(query_heads), query_heads // key_value_heads
-        needed = tuple(range(span[0] // group, span[-1] // group + 1) for span in query.spans)
-        groups = tuple(Counter(head // group for head in query.own).values())
-        return cls(query, Cut(needed, query.index), groups)
+    def part(self, queries: range) -> tuple["Heads", range]:
+        """Some of the query heads, and which of the KV heads they need."""
+        serving = [head for head, group in enumerate(self.groups) for _ in range(group)]
+        needed = Counter(serving[queries.start : queries.stop])
+        return Heads(self.first + queries.start, tuple(needed.values())), range(min(needed), max(needed) + 1)
+
+
+def split_heads(layout: TensorLayout, query_heads: int, kv_heads: int) -> tuple[Heads, Cut, Cut]:
+    """This rank's heads, and the cuts of query and KV heads. A KV head lies wherever it is needed."""
+    query, whole = layout.cut(query_heads), Heads(0, (query_heads // kv_heads,) * kv_heads)
+    heads, needed = zip(*map(whole.part, query.spans), strict=True)
+    return heads[query.index], query, Cut(needed, query.index)
 
 
 class Attend(Protocol):
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, heads: Heads, window: int | None
+        self, q: Tensor, k: Tensor, v: Tensor, shards: Shards, heads: Heads, reach: Reach, site: Site | None
     ) -> Tensor:
-        """The output for this rank's queries. All four are ``[tokens, heads, d]``."""
-
-
-def local_attention(
-    q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, heads: Heads, window: int | None
-) -> Tensor:
-    """Attention where every document lies whole on its rank."""
-    return attend(q, k, v, tokens.lengths, heads.groups, window)
+        """The output for this rank's queries, with dropout at ``site``. All are ``[tokens, heads, d]``."""

@@ -1,75 +1,108 @@
 """Layers for any tensor layout. A ``name`` is a stored tensor's, less ``.weight`` or ``.bias``."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
-from isoshard.kernels.norm import rms_norm
-from isoshard.parallel.tensor import Cut, Hidden, TensorLayout, Whole
+from isoshard.kernels.dropout import dropout
+from isoshard.kernels.norm import Rows, normalise
+from isoshard.parallel.tensor import Cut, Hidden, TensorLayout, Vocabulary, Whole, own_features
 from isoshard.parallel.tokens import Tokens
-from isoshard.parallel.weights import Weight
+from isoshard.parallel.weights import Fill, Weight
 
 
 class Embedding(nn.Module):
     def __init__(self, layout: TensorLayout, name: str, vocabulary: int, hidden: int, frozen_id: int | None):
         super().__init__()
-        self.layout, self.vocabulary, self.frozen_id = layout, layout.cut(vocabulary), frozen_id
-        self.weight = layout.weight({f"{name}.weight": (self.vocabulary, Hidden(hidden))}, "normal")
+        self.layout, self.frozen_id = layout, frozen_id
+        self.weight = layout.weight([(f"{name}.weight", (Vocabulary(vocabulary), Hidden(hidden)))], "normal")
 
     def forward(self, tokens: Tokens) -> Tensor:
-        return self.layout.embed(tokens, self.weight, self.vocabulary, self.frozen_id)
+        return self.layout.embed(tokens, self.weight, self.frozen_id)
 
 
-class InProjection(nn.Module):
-    """Hidden to inner: several projections of one input, as one product."""
+class Table(nn.Module):
+    """An embedding small enough for a rank to hold every row, such as that of positions."""
 
-    def __init__(self, layout: TensorLayout, outputs: Mapping[str, Cut], hidden: int, bias: bool) -> None:
+    def __init__(self, layout: TensorLayout, name: str, rows: int, hidden: int) -> None:
         super().__init__()
-        self.layout = layout
-        matrices = {f"{name}.weight": (cut, Hidden(hidden)) for name, cut in outputs.items()}
-        biases = {f"{name}.bias": (cut,) for name, cut in outputs.items()}
-        self.weight = layout.weight(matrices, "normal")
+        self.weight = layout.weight([(f"{name}.weight", (Whole(rows), Hidden(hidden)))], "normal")
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.weight.look_up(rows)
+
+
+class Linear(nn.Module):
+    """Several projections of one input, as one product. The ``targets`` are all inner or all hidden."""
+
+    def __init__(
+        self,
+        layout: TensorLayout,
+        source: Hidden | Cut,
+        targets: Sequence[tuple[str, Hidden | Cut]],
+        bias: bool,
+        fill: Fill = "normal",
+    ) -> None:
+        super().__init__()
+        self.layout, self.source, self.target = layout, source, targets[0][1]
+        self.weight = layout.weight([(f"{name}.weight", (target, source)) for name, target in targets], fill)
+        biases = [(f"{name}.bias", (target,)) for name, target in targets]
         self.bias = layout.weight(biases, "zeros") if bias else None
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        return _biased(self.layout.project_in(x, self.weight, tokens), self.bias)
+        out = self.layout.project(x, self.weight, self.source, self.target, tokens)
+        return out if self.bias is None else out + self.bias()
 
 
-class OutProjection(nn.Module):
-    """Inner to hidden."""
+class Norm(nn.Module):
+    """RMS norm, or layer norm if ``centred``, over the residual stream or over the features of each head."""
 
-    def __init__(self, layout: TensorLayout, name: str, inner: Cut, hidden: int, bias: bool) -> None:
+    def __init__(
+        self, layout: TensorLayout, name: str, features: Hidden | Whole, eps: float, centred: bool = False
+    ) -> None:
         super().__init__()
-        self.layout = layout
-        self.weight = layout.weight({f"{name}.weight": (Hidden(hidden), inner)}, "normal")
-        self.bias = layout.weight({f"{name}.bias": (Hidden(hidden),)}, "zeros") if bias else None
-
-    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        return _biased(self.layout.project_out(x, self.weight, tokens), self.bias)
-
-
-class RMSNorm(nn.Module):
-    """Over the residual stream (``Hidden``) or over the features of each head (``Whole``)."""
-
-    def __init__(self, layout: TensorLayout, name: str, features: Hidden | Whole, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = layout.weight({f"{name}.weight": (features,)}, "ones"), eps
+        self.weight, self.eps = layout.weight([(f"{name}.weight", (features,))], "ones"), eps
+        self.bias = layout.weight([(f"{name}.bias", (features,))], "zeros") if centred else None
+        axis = layout.features
+        is_split = isinstance(features, Hidden) and axis.size > 1
+        self.rows = Rows(features.total, (lambda sums: axis.sum(sums).wait()) if is_split else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight(), self.eps)
+        return normalise(x, self.weight(), None if self.bias is None else self.bias(), self.eps, self.rows)
+
+
+class Dropout(nn.Module):
+    """Of hidden activations. ``name`` tells its masks from those of every other site."""
+
+    def __init__(self, layout: TensorLayout, name: str, hidden: int, rate: float) -> None:
+        super().__init__()
+        self.name, self.rate, self.features = name, rate, own_features(layout, hidden)
+
+    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
+        if (site := tokens.site(self.name, self.rate)) is None:
+            return x
+        documents, positions = tokens.held.coordinates(x.device)
+        features = torch.arange(self.features.start, self.features.stop, device=x.device)
+        return dropout(x, site.mask((documents[:, None], positions[:, None]), features))
 
 
 class Head(nn.Module):
-    """Hidden to loss. With ``tied``, that weight serves in place of its own."""
+    """The targets' hidden rows to the loss. With ``tied``, that weight serves in place of its own."""
 
-    def __init__(self, layout: TensorLayout, name: str, vocabulary: int, hidden: int, tied: Weight | None):
+    def __init__(
+        self,
+        layout: TensorLayout,
+        name: str,
+        vocabulary: int,
+        hidden: int,
+        tied: Weight | None,
+        bias: str | None,
+    ) -> None:
         super().__init__()
-        self.layout, self.vocabulary = layout, layout.cut(vocabulary)
-        self.weight = tied or layout.weight({f"{name}.weight": (self.vocabulary, Hidden(hidden))}, "normal")
+        self.layout, ids = layout, Vocabulary(vocabulary)
+        self.weight = tied or layout.weight([(f"{name}.weight", (ids, Hidden(hidden)))], "normal")
+        self.bias = layout.weight([(f"{bias}.bias", (ids,))], "zeros") if bias else None
 
     def forward(self, x: Tensor, tokens: Tokens, scale: float) -> Tensor:
-        return self.layout.loss(x, self.weight, self.vocabulary, tokens, scale)
-
-
-def _biased(x: Tensor, bias: Weight | None) -> Tensor:
-    return x if bias is None else x + bias()
+        return self.layout.loss(x, self.weight, self.bias, tokens, scale)

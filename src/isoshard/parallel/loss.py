@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from isoshard.kernels.precision import add_widened_, wide
-from isoshard.kernels.products import matmul
+from isoshard.kernels.products import add_matmul_, matmul
 from isoshard.kernels.softmax import LOG2_E, exponentiate_
 from isoshard.mesh.axis import Axis
-from isoshard.parallel.tensor import Cut
+from isoshard.parallel.tokens import Tokens
+from isoshard.parallel.vocabulary import Exchange, in_chunks, own_ids
 from isoshard.parallel.weights import Weight
 
 CHUNK_LOGITS = 1 << 25  # on a CPU; a GPU needs larger products and takes four times as many
@@ -24,13 +25,10 @@ _SMALLEST_FACTOR = 2.0**-100  # counts for nothing, yet can be divided by
 
 
 def cross_entropy(
-    x: Tensor, head: Weight, vocabulary: Cut, targets: Tensor, axis: Axis, scale: float
+    x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float, exchange: Exchange
 ) -> Tensor:
-    """``scale`` times the summed loss of predicting ``targets`` from the rows of ``x``.
-
-    All ranks of ``axis`` bring the same rows. Each gets its own vocabulary's term of their gradient.
-    """
-    return _CrossEntropy.apply(x, head.value, head, vocabulary, targets, axis, scale, torch.is_grad_enabled())
+    """``scale`` times the summed loss of predicting the targets, whose hidden rows ``x`` holds a share of."""
+    return _CrossEntropy.apply(x, head.value, head, bias, tokens, scale, exchange, torch.is_grad_enabled())
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -40,39 +38,50 @@ class _CrossEntropy(torch.autograd.Function):
         x: Tensor,
         value: Tensor,
         head: Weight,
-        vocabulary: Cut,
-        targets: Tensor,
-        axis: Axis,
+        bias: Weight | None,
+        tokens: Tokens,
         scale: float,
+        exchange: Exchange,
         needs_grad: bool,
     ) -> Tensor:
-        logits_allowed = CHUNK_LOGITS if x.is_cpu else 4 * CHUNK_LOGITS
-        rows_allowed = max(1, logits_allowed // len(vocabulary.spans[0]))
-        chunks = max(1, math.ceil(len(x) / rows_allowed))
-        loss = x.new_zeros((), dtype=wide(x.dtype))
-        logits = x.new_empty(math.ceil(len(x) / chunks) + _ROW_MULTIPLE, len(value))  # one for all chunks
-        grad_rows, grad_head, chunk = [], None, None
-        for rows, ids in zip(x.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            if chunk is not None and needs_grad:
-                grad_rows.append(chunk.grad_rows(value))
-                term = matmul(chunk.weights.t(), chunk.scaled_rows())
-                grad_head = term.to(loss.dtype) if grad_head is None else add_widened_(grad_head, term)
-                del term
-            chunk = _Chunk(rows, value, logits, ids - vocabulary.own.start, axis, scale)
+        vocabulary, targets = own_ids(head, exchange.axis), tokens.target_ids
+        rows_allowed = max(1, CHUNK_LOGITS * (1 if x.is_cpu else 4) // len(vocabulary.spans[0]))
+        count = max(exchange.panels, math.ceil(len(targets) / rows_allowed))
+        chunks = in_chunks(targets, tokens.target_sizes, count)
+        logits = x.new_empty(len(chunks[0][0]) + _ROW_MULTIPLE, len(value))  # one for all chunks
+        loss, weights = x.new_zeros((), dtype=wide(x.dtype)), [head] if bias is None else [head, bias]
+        grad_rows: list[Tensor] = []
+        grad_weights: list[Tensor] = []
+        for index, (rows, (ids, sizes)) in enumerate(zip(x.tensor_split(count), chunks, strict=True)):
+            whole = exchange.enter(rows, sizes).wait()
+            chunk = _Chunk(whole, weights, logits, ids - vocabulary.own.start, exchange.axis, scale)
             loss += chunk.loss
-        ctx.head, ctx.earlier, ctx.last = head, (grad_rows, grad_head), chunk
+            if needs_grad and index < count - 1:
+                grad_rows.append(exchange.leave(chunk.grad_rows(value), sizes).wait())
+                for place, operand in enumerate(chunk.operands(len(weights))):
+                    if index:
+                        add_widened_(grad_weights[place], matmul(chunk.weights.t(), operand))
+                    else:
+                        grad_weights.append(matmul(chunk.weights.t(), operand).to(loss.dtype))
+        ctx.weights, ctx.earlier, ctx.last = weights, (grad_rows, grad_weights), (chunk, exchange, sizes)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_rows, grad_head), chunk = ctx.earlier, ctx.last
+        (head, *bias), (grad_rows, grad_weights), (chunk, exchange, sizes) = (
+            ctx.weights,
+            ctx.earlier,
+            ctx.last,
+        )
         del ctx.earlier, ctx.last
-        if grad_head is not None:
-            ctx.head.add_gradient(grad_head.mul_(grad))
-        del grad_head
-        grad_x = torch.cat([*grad_rows, chunk.grad_rows(ctx.head.value)]).mul_(grad)
-        ctx.head.add_product(chunk.weights, chunk.scaled_rows(grad))
-        return grad_x, *(None,) * 7
+        for weight in ctx.weights[: len(grad_weights)]:
+            weight.add_gradient(grad_weights.pop(0).mul_(grad).view(weight.shape))
+        last_rows = exchange.leave(chunk.grad_rows(head.value), sizes)
+        rows, *factors = chunk.operands(len(ctx.weights), grad)
+        head.add_product(chunk.weights, rows)
+        if bias:
+            bias[0].add_gradient(matmul(factors[0].t(), chunk.weights)[0])
+        return torch.cat([*grad_rows, last_rows.wait()]).mul_(grad), *(None,) * 7
 
 
 class _Chunk:
@@ -83,11 +92,15 @@ class _Chunk:
     """
 
     def __init__(
-        self, rows: Tensor, head: Tensor, buffer: Tensor, columns: Tensor, axis: Axis, scale: float
+        self, rows: Tensor, weights: list[Weight], buffer: Tensor, columns: Tensor, axis: Axis, scale: float
     ) -> None:
+        (head, *bias), padded = (weight.value for weight in weights), _padded(rows)
         self._rows, count, width = rows, len(rows), len(head)
-        padded = _padded(rows)
-        self.weights = matmul(padded, head.t(), out=buffer[: len(padded)])
+        self.weights = buffer[: len(padded)]
+        if bias:
+            add_matmul_(self.weights.copy_(bias[0]), padded, head.t())
+        else:
+            matmul(padded, head.t(), out=self.weights)
         is_mine = (columns >= 0) & (columns < width)
         at_targets = torch.arange(count, device=rows.device), columns.clamp(0, width - 1)
         target = rows.new_zeros(count, dtype=wide(rows.dtype))
@@ -111,9 +124,10 @@ class _Chunk:
     def grad_rows(self, head: Tensor) -> Tensor:
         return matmul(self.weights, head)[: len(self._rows)].mul_(self._factors[:, None])
 
-    def scaled_rows(self, upstream: Tensor | float = 1.0) -> Tensor:
-        """The head's gradient is ``weights.T`` times these."""
-        return _padded((self._rows * (self._factors * upstream)[:, None]).to(self._rows.dtype))
+    def operands(self, count: int, upstream: Tensor | float = 1.0) -> list[Tensor]:
+        """The gradients of the head and, if ``count`` is 2, of its bias are ``weights.T`` times these."""
+        factors = (self._factors * upstream)[:, None]
+        return [_padded(x.to(self._rows.dtype)) for x in (self._rows * factors, factors)[:count]]
 
 
 def _padded(rows: Tensor) -> Tensor:

@@ -1,20 +1,21 @@
 """The tensor-layout seam: all that the layers ask of however their weights and activations are cut."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Protocol
 
 from torch import Tensor
 
+from isoshard.mesh.axis import Axis
 from isoshard.mesh.layout import even_sizes
 from isoshard.parallel.tokens import Tokens
-from isoshard.parallel.weights import Fill, Weight
+from isoshard.parallel.weights import Box, Fill, Region, Weight, boxes_of
 
 
 @dataclass(frozen=True)
 class Cut:
-    """An inner dimension (heads, MLP units, vocabulary) in ``spans``, of which one is this rank's."""
+    """An inner dimension (heads, MLP units) in ``spans``, of which one is this rank's."""
 
     spans: tuple[range, ...]
     index: int
@@ -51,29 +52,75 @@ class Whole:
     total: int
 
 
-Dimension = Cut | Hidden | Whole
+@dataclass(frozen=True)
+class Vocabulary:
+    """The token ids, which every layout cuts evenly over all its ranks."""
+
+    total: int
+
+
+Dimension = Cut | Hidden | Whole | Vocabulary
+Part = tuple[str, tuple[Dimension, ...]]  # of a global tensor; parts of one name are stacked in it
 
 
 class TensorLayout(Protocol):
     """Activations come in two forms.
 
-    *Hidden* ones, between the products, are cut as the layout likes; only elementwise work, norms and
-    the calls below touch them. *Inner* ones hold all of ``tokens``, for this rank's span of a ``Cut``.
+    *Hidden* ones, between the products, hold the tokens ``tokens.held`` and ``own_features``. Only
+    elementwise work, norms and the calls below touch them. *Inner* ones hold the tokens of
+    ``tokens.positions``, for this rank's span of a ``Cut``.
     """
+
+    @property
+    def features(self) -> Axis:
+        """The ranks that hold the other features of this rank's hidden tokens."""
+
+    @property
+    def copies(self) -> Axis:
+        """The ranks whose hidden activations are the same as this one's."""
 
     def cut(self, total: int) -> Cut: ...
 
-    def weight(self, tensors: Mapping[str, tuple[Dimension, ...]], fill: Fill) -> Weight:
-        """This rank's part of the named global tensors, stacked along dimension 0."""
+    def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
+        """This rank's share of each of the ``parts``, stacked along dimension 0."""
 
-    def embed(self, tokens: Tokens, table: Weight, vocabulary: Cut, frozen_id: int | None) -> Tensor:
+    def embed(self, tokens: Tokens, table: Weight, frozen_id: int | None) -> Tensor:
         """Ids to hidden. The row ``frozen_id`` gets no gradient from here."""
 
-    def project_in(self, x: Tensor, weight: Weight, tokens: Tokens) -> Tensor:
-        """Hidden to inner."""
+    def project(
+        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, tokens: Tokens
+    ) -> Tensor:
+        """``x @ weight.T``, from hidden to inner, inner to hidden, or hidden to hidden."""
 
-    def project_out(self, x: Tensor, weight: Weight, tokens: Tokens) -> Tensor:
-        """Inner to hidden."""
+    def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
+        """The hidden ``tokens.target_rows`` to ``scale`` times their summed loss, alike on every rank."""
 
-    def loss(self, x: Tensor, head: Weight, vocabulary: Cut, tokens: Tokens, scale: float) -> Tensor:
-        """Hidden to ``scale`` times the summed cross-entropy of the targets, alike on every rank."""
+
+def own_features(layout: TensorLayout, hidden: int) -> range:
+    return Cut.evenly(hidden, layout.features.size, layout.features.rank).own
+
+
+def place_weight(
+    parts: Sequence[Part],
+    fill: Fill,
+    axis: Axis,
+    region_of: Callable[[tuple[Dimension, ...], int], Region],
+    used_alike: bool = False,
+) -> Weight:
+    """The weight whose parts lie at ``region_of(dimensions, i)`` on each member i of ``axis``."""
+    me, rows = axis.ranks[axis.rank], 0
+    boxes: list[Box] = []
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, dimensions in parts:
+        above, regions = shapes.get(name, (0,))[0], {}
+        shapes[name] = (above + dimensions[0].total, *(dimension.total for dimension in dimensions[1:]))
+        for index, rank in enumerate(axis.ranks):
+            if isinstance(dimensions[0], Vocabulary):
+                first = Cut.evenly(dimensions[0].total, axis.size, index).own
+                rest = [range(dimension.total) for dimension in dimensions[1:]]
+            else:
+                first, *rest = region_of(dimensions, index)
+            regions[rank] = (range(above + first.start, above + first.stop), *rest)
+        boxes += boxes_of(name, regions, me, used_alike)
+        rows += len(regions[me][0])
+    return Weight(shapes, boxes, (rows, *map(len, regions[me][1:])), fill)

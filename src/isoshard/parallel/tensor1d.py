@@ -11,20 +11,21 @@ residual stream, and each is the other's gradient:
     ========  ==========================  =================
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from isoshard.kernels.memo import remembered
 from isoshard.kernels.products import matmul
 from isoshard.mesh.axis import Axis, Pending
-from isoshard.mesh.layout import even_sizes
+from isoshard.parallel.embedding import embed
 from isoshard.parallel.loss import cross_entropy
-from isoshard.parallel.tensor import Cut, Dimension, Hidden
+from isoshard.parallel.tensor import Cut, Dimension, Hidden, Part, Vocabulary, place_weight
 from isoshard.parallel.tokens import Tokens
-from isoshard.parallel.weights import Box, Fill, Region, Weight, boxes_of
+from isoshard.parallel.weights import Fill, Region, Weight
 
 
 @dataclass(frozen=True)
@@ -32,123 +33,87 @@ class Tensor1D:
     axis: Axis
     sequence_parallel: bool = True
 
+    @property
+    def features(self) -> Axis:
+        return self.axis.alone()
+
+    @property
+    def copies(self) -> Axis:
+        return self.axis.alone() if self.sequence_parallel else self.axis
+
     def cut(self, total: int) -> Cut:
         return Cut.evenly(total, self.axis.size, self.axis.rank)
 
-    def weight(self, tensors: Mapping[str, tuple[Dimension, ...]], fill: Fill) -> Weight:
-        me, rows = self.axis.ranks[self.axis.rank], 0
-        boxes: list[Box] = []
-        for name, dimensions in tensors.items():
-            regions = {rank: _region(dimensions, index) for index, rank in enumerate(self.axis.ranks)}
-            on_residual_stream = all(isinstance(dimension, Hidden) for dimension in dimensions)
-            boxes += boxes_of(name, regions, me, used_alike=on_residual_stream and not self.sequence_parallel)
-            rows += len(regions[me][0])
-        shapes = {name: tuple(dimension.total for dimension in tensors[name]) for name in tensors}
-        return Weight(shapes, boxes, (rows, *map(len, regions[me][1:])), fill)
+    def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
+        kinds = set(map(type, parts[0][1]))
+        on_residual_stream = Hidden in kinds and not kinds & {Cut, Vocabulary}
+        return place_weight(
+            parts, fill, self.axis, _region, on_residual_stream and not self.sequence_parallel
+        )
 
-    def embed(self, tokens: Tokens, table: Weight, vocabulary: Cut, frozen_id: int | None) -> Tensor:
-        return _Embed.apply(table.value, table, tokens.ids, vocabulary.own, frozen_id, self._exchange(tokens))
+    def embed(self, tokens: Tokens, table: Weight, frozen_id: int | None) -> Tensor:
+        return embed(tokens, table, frozen_id, self)
 
-    def project_in(self, x: Tensor, weight: Weight, tokens: Tokens) -> Tensor:
-        return _ProjectIn.apply(x, weight.value, weight, self._exchange(tokens))
+    def project(
+        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, tokens: Tokens
+    ) -> Tensor:
+        if isinstance(source, Cut):
+            return _ProjectOut.apply(x, weight.value, weight, self, tokens.sizes)
+        layout = self if isinstance(target, Cut) else Tensor1D(self.axis.alone())
+        return _ProjectIn.apply(x, weight.value, weight, layout, tokens.sizes)
 
-    def project_out(self, x: Tensor, weight: Weight, tokens: Tokens) -> Tensor:
-        return _ProjectOut.apply(x, weight.value, weight, self._exchange(tokens))
+    def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
+        return cross_entropy(x, head, bias, tokens, scale, self)
 
-    def loss(self, x: Tensor, head: Weight, vocabulary: Cut, tokens: Tokens, scale: float) -> Tensor:
-        predicting = _Enter.apply(x, self._exchange(tokens)).index_select(0, tokens.target_rows)
-        return cross_entropy(predicting, head, vocabulary, tokens.target_ids, self.axis, scale)
+    @property
+    def panels(self) -> int:
+        return 1
 
-    def _exchange(self, tokens: Tokens) -> "_Exchange":
-        sizes = even_sizes(len(tokens), self.axis.size) if self.sequence_parallel else None
-        return _Exchange(self.axis, sizes)
+    def enter(self, x: Tensor, sizes: list[int]) -> Pending:
+        return self.axis.gather(x, sizes) if self.sequence_parallel else Pending(x)
+
+    def leave(self, term: Tensor, sizes: list[int]) -> Pending:
+        if self.sequence_parallel:
+            return self.axis.scatter_sum(term, sizes)
+        return self.axis.sum(term, in_place=True)
 
 
 def _region(dimensions: tuple[Dimension, ...], index: int) -> Region:
     return tuple(d.spans[index] if isinstance(d, Cut) else range(d.total) for d in dimensions)
 
 
-@dataclass(frozen=True)
-class _Exchange:
-    axis: Axis
-    sizes: list[int] | None  # each rank's tokens, under sequence parallelism
-
-    def enter(self, x: Tensor) -> Pending:
-        return Pending(x) if self.sizes is None else self.axis.gather(x, self.sizes)
-
-    def leave(self, term: Tensor) -> Pending:
-        """Sum the ranks' terms. ``term`` may be overwritten."""
-        if self.sizes is None:
-            return self.axis.sum(term, in_place=True)
-        return self.axis.scatter_sum(term, self.sizes)
-
-
-class _Enter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, exchange: _Exchange) -> Tensor:
-        ctx.exchange = exchange
-        return exchange.enter(x).wait()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.exchange.leave(grad.clone()).wait(), None
-
-
 class _ProjectIn(torch.autograd.Function):
     """Keeps only this rank's tokens. In backward each exchange runs behind one of the two products."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, value: Tensor, weight: Weight, exchange: _Exchange) -> Tensor:
-        ctx.weight, ctx.exchange = weight, exchange
+    def forward(
+        ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: Tensor1D, sizes: list[int]
+    ) -> Tensor:
+        ctx.arguments = weight, layout, sizes
         ctx.save_for_backward(x)
-        return matmul(exchange.enter(x).wait(), value.t())
+        return remembered("product", lambda: (matmul(layout.enter(x, sizes).wait(), value.t()),))[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        whole = ctx.exchange.enter(*ctx.saved_tensors)
-        grad_x = ctx.exchange.leave(matmul(grad, ctx.weight.value))
-        ctx.weight.add_product(grad, whole.wait())
-        return grad_x.wait(), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (weight, layout, sizes) = ctx.saved_tensors, ctx.arguments
+        whole = layout.enter(x, sizes)
+        grad_x = layout.leave(matmul(grad, weight.value), sizes)
+        weight.add_product(grad, whole.wait())
+        return grad_x.wait(), None, None, None, None
 
 
 class _ProjectOut(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, value: Tensor, weight: Weight, exchange: _Exchange) -> Tensor:
-        ctx.weight, ctx.exchange = weight, exchange
-        ctx.save_for_backward(x)
-        return exchange.leave(matmul(x, value.t())).wait()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        whole = ctx.exchange.enter(grad).wait()
-        ctx.weight.add_product(whole, *ctx.saved_tensors)
-        return matmul(whole, ctx.weight.value), None, None, None
-
-
-class _Embed(torch.autograd.Function):
-    """Each rank looks up the ids in its span of the vocabulary, and has zeros for the rest."""
-
-    @staticmethod
     def forward(
-        ctx: Any,
-        value: Tensor,
-        table: Weight,
-        ids: Tensor,
-        own: range,
-        frozen_id: int | None,
-        exchange: _Exchange,
+        ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: Tensor1D, sizes: list[int]
     ) -> Tensor:
-        ctx.table, ctx.exchange, ctx.rows = table, exchange, None
-        if not own:
-            return exchange.leave(value.new_zeros(len(ids), value.shape[1])).wait()
-        ctx.rows = (ids - own.start).clamp_(0, len(own) - 1)
-        elsewhere = ctx.rows + own.start != ids
-        ctx.skipped = elsewhere if frozen_id is None else elsewhere | (ids == frozen_id)
-        return exchange.leave(value.index_select(0, ctx.rows).masked_fill_(elsewhere[:, None], 0)).wait()
+        ctx.arguments = weight, layout, sizes
+        ctx.save_for_backward(x)
+        return remembered("product", lambda: (layout.leave(matmul(x, value.t()), sizes).wait(),))[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        whole = ctx.exchange.enter(grad).wait()
-        if ctx.rows is not None:
-            ctx.table.add_rows(ctx.rows, whole.masked_fill(ctx.skipped[:, None], 0))
-        return (None,) * 6
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (weight, layout, sizes) = ctx.saved_tensors, ctx.arguments
+        whole = layout.enter(grad, sizes).wait()
+        weight.add_product(whole, x)
+        return matmul(whole, weight.value), None, None, None, None

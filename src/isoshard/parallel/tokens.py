@@ -1,19 +1,59 @@
 """A micro-batch as the layers see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
+
+from isoshard.kernels.dropout import Site
+from isoshard.kernels.random import key_of
+from isoshard.mesh.layout import even_sizes
+from isoshard.parallel.shards import Shard, Shards
+
+
+class Share(NamedTuple):
+    """This rank is number ``rank`` of ``size``."""
+
+    rank: int = 0
+    size: int = 1
+
+
+class Seat(NamedTuple):
+    """How a micro-batch's tokens are split, from the coarsest split to the finest.
+
+    The ring has a shard for each row of each ``cp`` rank. ``ulysses`` ranks split that, and ``sequence``
+    ranks split their part again between the products.
+    """
+
+    cp: Share = Share()
+    row: Share = Share()
+    ulysses: Share = Share()
+    sequence: Share = Share()
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Documents laid end to end, unpadded. Every rank of a tensor axis holds all of this."""
+    """Documents laid end to end, unpadded.
 
-    ids: Tensor
-    positions: Tensor
-    lengths: tuple[int, ...]
-    target_rows: Tensor  # the tokens from which something is predicted
-    target_ids: Tensor  # and what
+    The *holders* are those ranks of the tensor axis whose hidden activations have different tokens.
+    """
 
-    def __len__(self) -> int:
-        return len(self.ids)
+    ids: Tensor  # of all holders
+    sizes: list[int]  # how many each has
+    held: Shard  # this rank's
+    positions: Tensor  # of the tokens in its inner activations
+    shards: Shards  # of the ring
+    target_rows: Tensor  # the held tokens from which something is predicted
+    target_ids: Tensor  # and what, for all holders
+    target_sizes: list[int]
+    step_key: int | None  # for dropout, which is off without it
+
+    def site(self, name: str, rate: float) -> Site | None:
+        return Site(rate, key_of(self.step_key, name)) if rate and self.step_key is not None else None
+
+    def tiles(self, count: int) -> list["Tokens"]:
+        """For work on each hidden token by itself: tile i has slice i of every holder's."""
+        sizes = zip(*(even_sizes(size, count) for size in self.sizes), strict=True)
+        return [
+            replace(self, sizes=list(s), held=h) for s, h in zip(sizes, self.held.split(count), strict=True)
+        ]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from isoshard.kernels.products import matmul
 
 Region = tuple[range, ...]
-Fill = Literal["normal", "ones", "zeros"]
+Fill = Literal["normal", "residual", "ones", "zeros"]  # residual: normal, for a block's last product
 
 
 def as_slices(region: Region) -> tuple[slice, ...]:
@@ -87,7 +87,11 @@ class Weight(nn.Module):
 
     def forward(self) -> Tensor:
         """The value, for use in any differentiable PyTorch code."""
-        return _Use.apply(self.value, self)
+        return _Use.apply(self.value, self, None)
+
+    def look_up(self, rows: Tensor) -> Tensor:
+        """``value[rows]``, for a weight of one box. A repeated row's gradients are summed unrounded."""
+        return _Use.apply(self.value, self, rows)
 
     def add_gradient(self, gradient: Tensor) -> None:
         for sink in self.sinks:
@@ -101,19 +105,22 @@ class Weight(nn.Module):
             self.add_gradient(matmul(grad_output.t(), input))
 
     def add_rows(self, rows: Tensor, gradient: Tensor) -> None:
-        """Add the gradient that comes from ``value[rows]``, for a weight of one box."""
-        (sink,) = self.sinks
-        total = sink.total()
-        total.index_add_(0, rows, gradient.to(total.dtype))
+        """Add the gradient that comes from ``look_up(rows)``."""
+        for sink in self.sinks:
+            total = sink.total()
+            total.index_add_(0, rows, gradient.to(total.dtype))
 
 
 class _Use(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, weight: Weight) -> Tensor:
-        ctx.weight = weight
-        return value.view_as(value)
+    def forward(ctx: Any, value: Tensor, weight: Weight, rows: Tensor | None) -> Tensor:
+        ctx.weight, ctx.rows = weight, rows
+        return value.view_as(value) if rows is None else value.index_select(0, rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.weight.add_gradient(grad)
-        return None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        if ctx.rows is None:
+            ctx.weight.add_gradient(grad)
+        else:
+            ctx.weight.add_rows(ctx.rows, grad)
+        return None, None, None

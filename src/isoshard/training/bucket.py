@@ -16,6 +16,7 @@ from torch import Tensor
 from isoshard.kernels.precision import add_widened_, wide
 from isoshard.kernels.products import matmul
 from isoshard.mesh.axis import Axis, Pending
+from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.weights import Box, Region, Weight
 
 ALIGNMENT = 256  # elements; every weight and every share starts on a multiple
@@ -75,8 +76,10 @@ class Slot:
 class Bucket:
     """``values`` is the buffer in the compute dtype; ``master`` is this rank's share, in fp32 or more."""
 
-    def __init__(self, axis: Axis, contents: Sequence[Run], dtype: torch.dtype) -> None:
-        self.axis = axis
+    def __init__(
+        self, axis: Axis, contents: Sequence[Run], dtype: torch.dtype, workspace: Workspace | None
+    ) -> None:
+        self.axis, self._workspace = axis, workspace
         self.slots: list[Slot] = []
         end = matrices_end = 0
         # Matrices come first, so that weight decay applies to one stretch of each share.
@@ -105,10 +108,14 @@ class Bucket:
             slot.written = False
 
     def terms(self, dtype: torch.dtype) -> Tensor:
-        """This rank's terms of the gradient, in at least ``dtype``. They take memory only until reduced."""
+        """This rank's terms of the gradient, in at least ``dtype``. They are needed only until reduced."""
         assert self._reduced is None, "a gradient came after its bucket was reduced"
         if self._terms is None:
-            self._terms = torch.empty_like(self.values, dtype=torch.promote_types(dtype, self._sent_dtype))
+            dtype = torch.promote_types(dtype, self._sent_dtype)
+            if self._workspace is None:
+                self._terms = torch.empty_like(self.values, dtype=dtype)
+            else:
+                self._terms = self._workspace.get(id(self), self.values.shape, dtype)
         elif self._terms.itemsize < dtype.itemsize:
             self._terms = self._terms.to(dtype)
         return self._terms

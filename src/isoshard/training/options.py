@@ -11,6 +11,7 @@ Device = Literal["cpu", "cuda"]
 Init = Literal["stored", "random"]
 OptimizerKind = Literal["adamw", "sgd"]
 Precision = Literal["auto", "bf16", "fp32", "fp64"]
+Recompute = Literal["none", "selective", "most", "full"]
 Schedule = Literal["constant", "linear", "cosine"]
 
 BATCH_TOKENS = 16_384
@@ -18,10 +19,9 @@ BATCH_TOKENS = 16_384
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """What training and evaluation share: the model, the data and how they are spread."""
+    """What all commands share: the model, and how it and a step are spread."""
 
     model: str
-    data: list[Path]
     layout: str
     device: Device | None
     precision: Precision
@@ -31,12 +31,15 @@ class ModelOptions:
     no_sequence_parallel: bool
     init: Init
     seed: int
+    recompute: Recompute | None = None
+    offload: bool = False
 
     def __post_init__(self) -> None:
         require_at_least("--batch-tokens", self.batch_tokens, 1)
         require_at_least("--micro-tokens", self.micro_tokens, 1)
         if not 0 <= self.seed < 2**64:
             raise InputError(f"--seed is {self.seed}, but must be from 0 to 2**64 - 1")
+        choose_recompute(self.recompute, self.offload)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,12 @@ class TrainOptions:
 
 def default_lr(init: Init) -> float:
     return 6e-4 if init == "random" else 2e-5
+
+
+def choose_recompute(recompute: Recompute | None, offload: bool) -> Recompute:
+    if offload and recompute == "none":
+        raise InputError("offload moves the inputs that recompute saves, but recompute is none; drop either")
+    return recompute or ("full" if offload else "none")
 
 
 def require_at_least(name: str, value: float | None, least: int) -> None:

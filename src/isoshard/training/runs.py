@@ -14,17 +14,13 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Protocol, TextIO
 
-import torch
-
 from isoshard.data.cache import prepare
 from isoshard.data.documents import Dataset, Document
 from isoshard.errors import InputError
-from isoshard.mesh.launch import launched_ranks, run
-from isoshard.mesh.layout import Layout
-from isoshard.mesh.machine import choose_device, peak_memory_mib
+from isoshard.mesh.machine import peak_memory_mib
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.folder import ModelFolder
-from isoshard.training.model import Model, is_used, require_layout
+from isoshard.training.launch import Launch
+from isoshard.training.model import Model, is_used
 from isoshard.training.optimizer import Optimizer
 from isoshard.training.options import ModelOptions, TrainOptions
 
@@ -59,57 +55,42 @@ class Reporter(Protocol):
         """Gives a function to call after each step, with its loss, tokens and seconds."""
 
 
-def train(common: ModelOptions, options: TrainOptions, reporter: Reporter) -> None:
+def train(common: ModelOptions, files: list[Path], options: TrainOptions, reporter: Reporter) -> None:
     if is_used(options.out):
         raise InputError(f"--out {options.out} is already in use; give a new or empty folder")
-    setup = _Setup.prepare(common, reporter)
-    run(_train_rank, setup.layout, setup, options, device=setup.device)
+    setup = _Setup.prepare(common, files, reporter)
+    setup.launch.run(_train_rank, setup, options)
 
 
-def evaluate(common: ModelOptions, reporter: Reporter) -> Evaluation:
-    setup = _Setup.prepare(common, reporter)
-    loss = run(_evaluate_rank, setup.layout, setup, device=setup.device)[0]
-    return Evaluation(loss, math.exp(min(loss, 700)), setup.data.targets)
+def evaluate(common: ModelOptions, files: list[Path], reporter: Reporter) -> Evaluation:
+    setup = _Setup.prepare(common, files, reporter)
+    total, targets = setup.launch.run(_evaluate_rank, setup)[0]
+    if not targets:
+        raise InputError(f"{', '.join(map(str, files))}: the text is so short that no token was masked")
+    return Evaluation(total / targets, math.exp(min(total / targets, 700)), targets)
 
 
 @dataclass(frozen=True)
 class _Setup:
     options: ModelOptions
     reporter: Reporter
-    layout: Layout
-    device: str
-    folder: ModelFolder
+    launch: Launch
     data: Dataset
 
     @classmethod
-    def prepare(cls, options: ModelOptions, reporter: Reporter) -> "_Setup":
-        device = choose_device(options.device)
-        if options.layout == "auto":
-            layout = Layout(dp=launched_ranks() or (torch.cuda.device_count() if device == "cuda" else 1))
-        else:
-            layout = Layout.parse(options.layout)
-        folder = ModelFolder.open(options.model, with_weights=options.init == "stored")
-        require_layout(layout, folder.architecture)
-        return cls(options, reporter, layout, device, folder, prepare(options.data, folder, options.seq_len))
+    def prepare(cls, options: ModelOptions, files: list[Path], reporter: Reporter) -> "_Setup":
+        launch = Launch.prepare(options)
+        return cls(options, reporter, launch, prepare(files, launch.folder, options.seq_len))
 
     def load_model(self, mesh: Mesh) -> Model:
-        options, data = self.options, self.data
-        model = Model(
-            self.folder,
-            mesh,
-            precision=options.precision,
-            micro_tokens=options.micro_tokens,
-            sequence_parallel=not options.no_sequence_parallel,
-            seed=options.seed,
-        )
+        model, data, note = self.launch.load_model(mesh), self.data, self.reporter.note
         if mesh.rank == 0:
             parameters = sum(map(math.prod, model.state.shapes.values()))
-            self.reporter.note(
-                f"{parameters:,} parameters, layout {self.layout}, {self.device}, {model.precision}"
-            )
-            self.reporter.note(f"{len(data):,} documents, {data.tokens:,} tokens, {data.targets:,} targets")
+            note(f"{parameters:,} parameters, layout {mesh.layout}, {mesh.device.type}, {model.precision}")
+            kind = "targets" if model.folder.architecture.causal else "possible targets"
+            note(f"{len(data):,} documents, {data.tokens:,} tokens, {data.targets:,} {kind}")
             if data.truncated:
-                self.reporter.note(f"{data.truncated:,} rows lost their end to --seq-len {options.seq_len}")
+                note(f"{data.truncated:,} rows lost their end to --seq-len {self.options.seq_len}")
         return model
 
     def count_steps(self, epochs: int, seed: int | None) -> int:
@@ -160,7 +141,7 @@ def _take_step(model: Model, optimizer: Optimizer, documents: list[Document], st
         grad_norm=norm,
         lr=optimizer.lr,
         tokens=sum(map(len, documents)),
-        targets=sum(document.targets for document in documents),
+        targets=model.targets,
         seconds=time.perf_counter() - started,
         peak_memory_mib=max(peaks_kib)[0] / 1024,
     )
@@ -174,15 +155,16 @@ def _create_log(out: Path) -> TextIO:
         raise InputError(f"--out {out} cannot be used: {error}") from None
 
 
-def _evaluate_rank(mesh: Mesh, setup: _Setup) -> float:
-    model, total = setup.load_model(mesh), 0.0
+def _evaluate_rank(mesh: Mesh, setup: _Setup) -> tuple[float, int]:
+    """The summed loss, and the number of targets."""
+    model, total, targets = setup.load_model(mesh), 0.0, 0
     with ExitStack() as stack:
         if mesh.rank == 0:
             show = stack.enter_context(setup.reporter.progress(setup.count_steps(1, None)))
         for documents in setup.data.steps(setup.options.batch_tokens):
             started = time.perf_counter()
             loss = model.evaluate(documents)
-            total += (loss or 0.0) * sum(document.targets for document in documents)
+            total, targets = total + (loss or 0.0) * model.targets, targets + model.targets
             if mesh.rank == 0:
                 show(loss, sum(map(len, documents)), time.perf_counter() - started)
-    return total / setup.data.targets
+    return total, targets

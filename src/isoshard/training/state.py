@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.kernels.precision import wide
-from isoshard.mesh.mesh import Mesh
+from isoshard.mesh.mesh import REPLICA_AXES, Mesh
+from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.weights import Box, Weight, as_slices
 from isoshard.training.bucket import ALIGNMENT, Bucket, Piece, Run, Slot
 
@@ -31,7 +32,11 @@ class ShardedState:
 
         keys = sorted(contents)  # ranks that share several buckets must come to them in one order
         axes = mesh.job.axes([holders for _, holders in keys])
-        self.buckets = [Bucket(axis, contents[key], dtype) for key, axis in zip(keys, axes, strict=True)]
+        # A grid's gradients stay in buffers made once. Elsewhere they take the place of freed activations.
+        workspace = Workspace(mesh.device) if mesh.layout.tp_rows else None
+        self.buckets = [
+            Bucket(axis, contents[key], dtype, workspace) for key, axis in zip(keys, axes, strict=True)
+        ]
         self._unit_buckets: dict[nn.Module, list[Bucket]] = {unit: [] for unit in units}
         for (index, _), bucket in zip(keys, self.buckets, strict=True):
             self._unit_buckets[units[index]].append(bucket)
@@ -93,7 +98,9 @@ class ShardedState:
         return self.mesh.world.sum(whole, in_place=True).wait()
 
     def _all_holders(self, box: Box) -> tuple[int, ...]:
-        return tuple(sorted(rank for holder in box.holders for rank in self.mesh.layout.peers(holder, "dp")))
+        return tuple(
+            sorted(rank for holder in box.holders for rank in self.mesh.layout.peers(holder, *REPLICA_AXES))
+        )
 
     def _value(self, weight: Weight, slots: list[Slot]) -> Tensor:
         """A view of the bucket where the weight lies in one, and otherwise a copy."""

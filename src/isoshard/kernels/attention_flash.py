@@ -1,0 +1,66 @@
+"""Block attention by PyTorch's FlashAttention, on GPUs.
+
+The public wrappers cannot take a merged log-sum-exp in backward, so this calls the operators below them.
+"""
+
+from functools import lru_cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from isoshard.kernels.block import Block, Reach
+from isoshard.kernels.dropout import Mask
+
+
+class Flash:
+    def __init__(self, block: Block, device: torch.device) -> None:
+        self._groups, self._device = block.groups, device
+        edges = (_on_device((0, *accumulate(runs)), device) for runs in (block.queries, block.keys))
+        self._arguments = (*edges, max(block.queries), max(block.keys), 0.0, block.reach == Reach(None, 0))
+        left, right = (-1 if side is None else side for side in block.reach)
+        self._window = {"window_size_left": left, "window_size_right": right}
+
+    @staticmethod
+    def takes(q: Tensor) -> bool:
+        if not q.is_cuda or not len(q) or q.itemsize != 2:
+            return False
+        batch = q.detach().transpose(0, 1)[None].requires_grad_()
+        options = torch.backends.cuda.SDPAParams(batch, batch, batch, None, 0.0, False, False)
+        return q.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(options)
+
+    def prepare(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, lse: Tensor | None = None
+    ) -> list[Tensor]:
+        if (serving := self._serving()) is not None:
+            k, v = k.index_select(1, serving), v.index_select(1, serving)
+        return [q.contiguous(), k.contiguous(), v.contiguous()]
+
+    def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
+        forward = torch.ops.aten._flash_attention_forward
+        out, lse, *_ = forward(*operands, *self._arguments, False, **self._window)
+        return out, lse.t()
+
+    def backward(
+        self, operands: list[Tensor], grad: Tensor, out: Tensor, lse: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        generator, unused = grad.new_zeros(2, dtype=torch.uint64), lse.new_empty(0)  # for its own dropout
+        tensors = grad.contiguous(), *operands, out.contiguous(), lse.t().contiguous()
+        backward = torch.ops.aten._flash_attention_backward
+        grad_q, *by_keys = backward(*tensors, *self._arguments, generator, unused, **self._window)
+        if (serving := self._serving()) is not None:
+            shape = len(by_keys[0]), len(self._groups), grad.shape[-1]
+            by_keys = [lse.new_zeros(shape).index_add_(1, serving, x.to(lse.dtype)) for x in by_keys]
+        return grad_q.to(dtype), by_keys[0].to(dtype), by_keys[1].to(dtype)
+
+    def _serving(self) -> Tensor | None:
+        """Each query head's KV head, if the groups are too uneven for the kernel to work that out."""
+        if len(set(self._groups)) == 1:
+            return None
+        heads = tuple(head for head, group in enumerate(self._groups) for _ in range(group))
+        return _on_device(heads, self._device)
+
+
+@lru_cache(maxsize=256)
+def _on_device(values: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32).to(device, non_blocking=True)

@@ -1,0 +1,68 @@
+"""The interface of an attention kernel: one block of queries and keys at a time.
+
+Local, ring and Ulysses attention are all made of blocks. Tensors are ``[tokens, heads, d]``, and a
+log-sum-exp is ``[tokens, heads]``.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from isoshard.kernels.dropout import Mask
+
+
+class Reach(NamedTuple):
+    """How many positions a query sees before and after its own. None is all."""
+
+    before: int | None
+    after: int | None
+
+    @classmethod
+    def of(cls, causal: bool, window: int | None) -> "Reach":
+        """A ``window`` counts the query's own position."""
+        side = None if window is None else window - 1
+        return cls(side, 0 if causal else side)
+
+
+EVERYTHING = Reach(None, None)
+
+
+class Block(NamedTuple):
+    """Runs of queries, laid end to end, each of which attends to its own run of keys. None is empty.
+
+    Unless they reach everything, the two runs of a pair are equally long, and query i lies at key i.
+    KV head i serves the next ``groups[i]`` query heads: in a rank's share of the heads the groups can
+    differ, and a kernel left to guess would pair them evenly.
+    """
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    reach: Reach
+    groups: tuple[int, ...]
+
+
+class Kernel(Protocol):
+    """Attention on the block that it was made for, outside autograd."""
+
+    def prepare(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, lse: Tensor | None = None
+    ) -> list[Tensor]:
+        """The operands of the other two calls. ``lse`` is that of the blocks merged so far, if any.
+
+        ``dropout`` has a row for each query and head, and a column for each key.
+        """
+
+    def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
+        """The output, perhaps in a wider dtype, and the log-sum-exp.
+
+        With ``keep``, it may add to ``operands`` what would make backward faster.
+        """
+
+    def backward(
+        self, operands: list[Tensor], grad: Tensor, out: Tensor, lse: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """This block's terms of the gradients of q, k and v, given the merged ``out`` and ``lse``.
+
+        The operands must have been through ``forward``, or prepared with that ``lse``.
+        """

@@ -1,0 +1,65 @@
+"""Dropout by global coordinates, at one multiplication an element.
+
+Each row and each column of a site gets a random odd number, and an element is dropped if the product of
+its two, modulo 2**32, is low (multiply-shift hashing; Dietzfelbinger et al. 1997). That is cheaper than
+reading a stored mask of booleans, so backward makes the mask again.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isoshard.kernels.random import fold, key_of
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Mask(NamedTuple):
+    """The numbers of some rows and of some columns, shaped to broadcast against each other."""
+
+    rate: float
+    rows: Tensor
+    columns: Tensor
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.rate)
+
+    def kept(self, dtype: torch.dtype) -> Tensor:
+        """Ones and zeros, for ``zero_dropped`` on a tensor of ``dtype``."""
+        lowest_kept = int(self.rate * 2**32) - 2**31
+        return (self.rows * self.columns).ge_(lowest_kept).to(_INTEGERS[dtype.itemsize])
+
+
+class Site(NamedTuple):
+    """One place where a model drops values, in one step."""
+
+    rate: float
+    key: int
+
+    def mask(self, rows: tuple[Tensor, ...], columns: Tensor) -> Mask:
+        """The mask whose rows have the coordinates ``rows``, which broadcast against each other."""
+        keys = fold(self.key, *rows), fold(key_of(self.key, "columns"), columns)
+        return Mask(self.rate, *(key.bitwise_or_(1).to(torch.int32) for key in keys))
+
+
+def zero_dropped(x: Tensor, kept: Tensor) -> Tensor:
+    """Multiplies the bits as integers, which PyTorch does many times faster than it applies booleans."""
+    return (x.view(kept.dtype) * kept).view(x.dtype)
+
+
+def dropout(x: Tensor, mask: Mask) -> Tensor:
+    return _Dropout.apply(x, mask)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
+        ctx.rate = mask.rate
+        ctx.save_for_backward(mask.rows, mask.columns)
+        return zero_dropped(x, mask.kept(x.dtype)).mul_(mask.scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Dropout.apply(grad, Mask(ctx.rate, *ctx.saved_tensors)), None

@@ -1,0 +1,16 @@
+"""Each family as settings of the one transformer, keyed by the config's ``model_type``."""
+
+from collections.abc import Callable
+
+from isoshard.model.architecture import Architecture
+from isoshard.model.families import bert, gpt2, llama
+from isoshard.model.settings import Settings
+
+FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "gpt2": gpt2.gpt2,
+    "bert": bert.bert,
+}

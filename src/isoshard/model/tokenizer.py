@@ -1,0 +1,39 @@
+"""A model folder's tokenizer."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from isoshard.errors import InputError
+
+
+class MaskTokens(NamedTuple):
+    """What masking text needs of a tokenizer."""
+
+    mask_id: int
+    special_ids: tuple[int, ...]  # never masked
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(file for pattern in ("tokenizer*", "vocab.*") for file in folder.glob(pattern))
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    if not has_tokenizer(folder):
+        raise InputError(f"{folder} has no tokenizer; add one, or give the data as input_ids")
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # tokenizer.json can carry both, and they would silently change the data.
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+    return tokenizer
+
+
+def read_mask_tokens(folder: Path, vocabulary: int) -> MaskTokens | None:
+    tokenizer = load_tokenizer(folder) if has_tokenizer(folder) else None
+    if tokenizer is None or tokenizer.mask_token_id not in range(vocabulary):
+        return None
+    return MaskTokens(tokenizer.mask_token_id, tuple(tokenizer.all_special_ids))

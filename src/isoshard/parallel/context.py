@@ -1,0 +1,84 @@
+"""Context parallelism for a user's own model: splitting packed documents, and attention across the split."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from isoshard import collectives
+from isoshard.errors import InputError
+from isoshard.kernels.block import Reach
+from isoshard.kernels.dropout import Site
+from isoshard.kernels.random import key_of
+from isoshard.mesh.mesh import Mesh
+from isoshard.parallel.attention import Heads
+from isoshard.parallel.ring import Ring
+from isoshard.parallel.shards import Shard, place
+from isoshard.parallel.ulysses import Ulysses
+
+
+class Context:
+    """Documents of ``lengths``, laid end to end and split over the mesh's ``cp`` and ``ulysses`` ranks.
+
+    The split evens out the work of attention with this ``causal`` and ``window``. This rank's tokens are
+    ``indices`` of the whole, and ``positions`` of their documents.
+    """
+
+    def __init__(
+        self, lengths: Sequence[int], mesh: Mesh, *, causal: bool = True, window: int | None = None
+    ) -> None:
+        if not all(isinstance(length, Integral) and length >= 0 for length in lengths):
+            raise InputError(f"lengths must be integers of at least 0, but are {lengths!r:.60}")
+        if window is not None and window < 1:
+            raise InputError(f"window is {window}, but must be at least 1, or None")
+        self._mesh, self._reach, self._tokens = mesh, Reach.of(causal, window), sum(lengths)
+        self._shards = place(dict(enumerate(map(int, lengths))), mesh.cp.size, [self._reach])
+        self._parts = self._shards[mesh.cp.rank].split(mesh.ulysses.size)
+        self._starts = torch.tensor([0, *accumulate(lengths)]).to(mesh.device, non_blocking=True)
+        own = self._parts[mesh.ulysses.rank]
+        self.indices, self.positions = self._indices(own), own.coordinates(mesh.device)[1].clone()
+
+    def split(self, x: Tensor) -> Tensor:
+        """This rank's rows of ``x``, which has a row for every token."""
+        if len(x) != self._tokens:
+            raise InputError(f"the tensor has {len(x)} rows, but the documents have {self._tokens} tokens")
+        return x[self.indices]
+
+    def gather(self, x: Tensor) -> Tensor:
+        """All ranks' rows in the documents' order, for every rank to use alike."""
+        x = collectives.all_gather(x, self._mesh.ulysses, 0, sizes=list(map(len, self._parts)))
+        x = collectives.all_gather(x, self._mesh.cp, 0, sizes=list(map(len, self._shards)))
+        return x[torch.cat([self._indices(shard) for shard in self._shards]).argsort()]
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, *, dropout: float = 0.0, seed: int | str | None = None
+    ) -> Tensor:
+        """The output for this rank's queries. All are ``[tokens, heads, d]``, and heads may be grouped.
+
+        Dropout's masks are a function of ``seed``, which must be the same on all ranks and new for each call.
+        """
+        mesh, tokens = self._mesh, len(self.indices)
+        fits = q.dim() == k.dim() == 3 and k.shape == v.shape and len(q) == len(k) == tokens
+        if not (fits and q.shape[2] == k.shape[2] and k.shape[1] and q.shape[1] % k.shape[1] == 0):
+            raise InputError(
+                f"q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}, but must be "
+                f"[{tokens}, heads, d] on this rank, with q's heads a multiple of k's and v's"
+            )
+        if not q.dtype == k.dtype == v.dtype:
+            raise InputError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}, but must have one dtype")
+        if q.shape[1] < mesh.ulysses.size:
+            raise InputError(
+                f"ulysses={mesh.ulysses.size} would leave a rank none of {q.shape[1]} heads; use cp"
+            )
+        if not 0 <= dropout < 1 or (dropout and seed is None):
+            raise InputError(f"dropout is {dropout}, but must be from 0 to below 1, and above 0 needs a seed")
+        site = Site(dropout, key_of(str(seed))) if dropout else None
+        heads = Heads(0, (q.shape[1] // k.shape[1],) * k.shape[1])
+        with torch.autocast(q.device.type, enabled=False):
+            return Ulysses(mesh.ulysses, Ring(mesh.cp))(q, k, v, self._shards, heads, self._reach, site)
+
+    def _indices(self, shard: Shard) -> Tensor:
+        documents, positions = shard.coordinates(self._mesh.device)
+        return self._starts[documents] + positions

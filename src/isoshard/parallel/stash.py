@@ -1,0 +1,103 @@
+"""A segment's inputs while they wait for backward: split over an axis, on the host, or both."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard.mesh.axis import Axis, Pending
+from isoshard.mesh.layout import even_sizes
+
+
+class Stash:
+    """Holds copies, so the caller's tensors are free to go.
+
+    ``room(share)`` gives the memory for each share. Fetching one stash starts to fetch ``earlier``, whose
+    segment is next in backward. Off the CPU, all copying runs on a side stream.
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        axis: Axis | None,
+        room: Callable[[Tensor], Tensor],
+        earlier: "Stash | None",
+    ) -> None:
+        self._earlier = weakref.ref(earlier) if earlier else None
+        self._items = [_Item(x, axis, room) for x in tensors]
+
+    def fetch(self) -> list[Tensor]:
+        """Equals of the tensors, which need gradients as those did."""
+        self._prefetch()
+        tensors = [item.finish() for item in self._items]
+        if self._earlier and (earlier := self._earlier()):
+            earlier._prefetch()
+        return tensors
+
+    def _prefetch(self) -> None:
+        for item in self._items:
+            item.start()
+
+
+def fresh_room(offload: bool) -> Callable[[Tensor], Tensor]:
+    if offload:
+        return lambda share: torch.empty_like(share, device="cpu", pin_memory=share.is_cuda)
+    return torch.empty_like
+
+
+class _Item:
+    def __init__(self, x: Tensor, axis: Axis | None, room: Callable[[Tensor], Tensor]) -> None:
+        self._shape, self._device, self._requires_grad = x.shape, x.device, x.requires_grad
+        # In memory order and without repeats, so that the copy has the strides that a function saw at first.
+        self._order = sorted(range(x.dim()), key=lambda dim: -x.stride()[dim])
+        dense = x.detach()[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
+        dense = dense.permute(self._order)
+        self._dense_shape, self._axis, share = dense.shape, axis, dense.reshape(-1)
+        if axis is not None:
+            share = share.tensor_split(axis.size)[axis.rank]
+        self._share = room(share)
+        self._arriving: Pending | None = None
+
+        self._devices, side = torch.get_device_module(x.device), _side_stream(x.device)
+        if self._share.device == x.device:
+            self._share.copy_(share)
+            return
+        share = share.clone()  # the caller may change the original before the side stream reads it
+        side.wait_stream(self._devices.current_stream(x.device))
+        with self._devices.stream(side):
+            self._share.copy_(share, non_blocking=True)
+        share.record_stream(side)
+
+    def start(self) -> None:
+        if self._arriving is not None:
+            return
+        side = _side_stream(self._device)
+        side.wait_stream(self._devices.current_stream(self._device))
+        with self._devices.stream(side):
+            share = self._share.to(self._device, non_blocking=True)
+            self._arriving = Pending(share)
+            if self._axis is not None:
+                self._arriving = self._axis.gather(
+                    share, even_sizes(math.prod(self._dense_shape), self._axis.size)
+                )
+
+    def finish(self) -> Tensor:
+        assert self._arriving is not None
+        flat, self._arriving = self._arriving.wait(), None
+        if flat.is_cuda:
+            current = self._devices.current_stream(self._device)
+            current.wait_stream(_side_stream(self._device))
+            flat.record_stream(current)
+        undone = sorted(range(len(self._order)), key=self._order.__getitem__)
+        x = flat.view(self._dense_shape).permute(undone).expand(self._shape)
+        return x.detach().requires_grad_(self._requires_grad)
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """On a CPU it is a stand-in that does nothing."""
+    return torch.get_device_module(device).Stream()

@@ -1,0 +1,51 @@
+"""Ulysses (Jacobs et al. 2023): ranks that split a shard's tokens trade them for its heads, and back.
+
+Query heads are shared as evenly as they can be, and a KV head goes to every rank that needs it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from isoshard.collectives import exchange
+from isoshard.kernels.block import Reach
+from isoshard.kernels.dropout import Site
+from isoshard.mesh.axis import Axis
+from isoshard.mesh.layout import even_sizes
+from isoshard.parallel.attention import Heads
+from isoshard.parallel.ring import Ring
+from isoshard.parallel.shards import Shards
+from isoshard.parallel.tensor import Cut
+
+
+@dataclass(frozen=True)
+class Ulysses:
+    axis: Axis
+    ring: Ring
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, shards: Shards, heads: Heads, reach: Reach, site: Site | None
+    ) -> Tensor:
+        axis, size = self.axis, q.shape[-1]
+        if axis.size == 1:
+            return self.ring(q, k, v, shards, heads, reach, site)
+        tokens = even_sizes(len(shards[self.ring.axis.rank]), axis.size)
+        queries = Cut.evenly(q.shape[1], axis.size, axis.rank).spans
+        parts, keys = zip(*map(heads.part, queries), strict=True)
+
+        outgoing = [
+            torch.cat([x.narrow(1, span.start, len(span)) for x, span in ((q, own), (k, kv), (v, kv))], dim=1)
+            for own, kv in zip(queries, keys, strict=True)
+        ]
+        counts = [len(queries[axis.rank]), len(keys[axis.rank]), len(keys[axis.rank])]
+        sent, received = [x.shape[:2].numel() for x in outgoing], [n * sum(counts) for n in tokens]
+        arrived = exchange(torch.cat([x.flatten(0, 1) for x in outgoing]), axis, sent, received)
+        q, k, v = arrived.view(sum(tokens), sum(counts), size).split(counts, dim=1)
+
+        out = self.ring(q, k, v, shards, parts[axis.rank], reach, site)
+
+        sent, received = [n * counts[0] for n in tokens], [tokens[axis.rank] * len(own) for own in queries]
+        returned = exchange(out.flatten(0, 1), axis, sent, received).split(received)
+        shapes = ((tokens[axis.rank], len(own), size) for own in queries)
+        return torch.cat([x.view(shape) for x, shape in zip(returned, shapes, strict=True)], dim=1)

@@ -1,0 +1,1 @@
+"""Commands that examine a layout rather than train with it."""

@@ -1,0 +1,171 @@
+"""``isoshard bench``: where a step's time, memory and traffic go."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from statistics import median
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isoshard.data.cache import piece_length
+from isoshard.data.documents import IGNORED, Document
+from isoshard.data.objective import MASK_RATE
+from isoshard.mesh.machine import allocated_bytes, peak_memory_mib
+from isoshard.mesh.mesh import Mesh
+from isoshard.model.architecture import Architecture
+from isoshard.model.transformer import Seams, Stack
+from isoshard.parallel.tensor import own_features
+from isoshard.parallel.tokens import Tokens
+from isoshard.parallel.weights import Weight
+from isoshard.training.launch import Launch
+from isoshard.training.model import Model
+from isoshard.training.optimizer import Optimizer
+from isoshard.training.options import ModelOptions, default_lr, require_at_least
+
+WARMUP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Seconds:
+    median: float
+    min: float
+    max: float
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int
+    parameters: int
+    activations_mib: float | None  # what a micro-batch's forward leaves allocated, where that can be told
+    peak_memory_mib: float
+    bytes_sent: int  # in a step
+
+
+@dataclass(frozen=True)
+class Report:
+    layout: str
+    device: str
+    precision: str
+    seq_len: int
+    tokens: int  # in a step
+    steps: int
+    tokens_per_second: float
+    forward: Seconds
+    backward: Seconds
+    optimizer: Seconds
+    step: Seconds
+    ranks: list[RankReport]
+
+
+def benchmark(options: ModelOptions, steps: int, layers_only: bool) -> Report:
+    require_at_least("--steps", steps, 1)
+    launch = Launch.prepare(replace(options, init="random") if layers_only else options)
+    length = piece_length(launch.folder, options.seq_len)
+    if options.seq_len is None:
+        length = max(2, min(length, options.batch_tokens))
+    count = max(1, options.batch_tokens // length)
+    precisions, times, ranks = zip(
+        *launch.run(_bench_rank, launch, count, length, steps, layers_only), strict=True
+    )
+    # The ranks meet between the phases, so the first one's clock is every one's.
+    phases = [*zip(*times[0], strict=True), list(map(sum, times[0]))]
+    forward, backward, optimizer, step = (Seconds(median(phase), min(phase), max(phase)) for phase in phases)
+    return Report(
+        layout=str(launch.layout),
+        device=launch.device,
+        precision=precisions[0],
+        seq_len=length,
+        tokens=count * length,
+        steps=steps,
+        tokens_per_second=count * length / step.median,
+        forward=forward,
+        backward=backward,
+        optimizer=optimizer,
+        step=step,
+        ranks=list(ranks),
+    )
+
+
+def random_documents(arch: Architecture, count: int, length: int, seed: int) -> list[Document]:
+    """For a masked language model, they come with as many labels as masking would give."""
+    random = np.random.default_rng(seed)
+    ids = random.integers(0, arch.vocabulary, (count, length))
+    if arch.causal:
+        return [Document(row) for row in ids]
+    masked = math.ceil(MASK_RATE * length)
+    return [Document(row, np.where(random.permutation(length) < masked, row, IGNORED)) for row in ids]
+
+
+class LayersAlone(Model):
+    """A model without its embedding and its head."""
+
+    def _build(self, seams: Seams) -> tuple[nn.Module, list[nn.Module]]:
+        module = _BareStack(self.folder.architecture, seams)
+        return module, list(module.stack.layers)
+
+
+class _BareStack(nn.Module):
+    def __init__(self, arch: Architecture, seams: Seams) -> None:
+        super().__init__()
+        self.stack, self.features = Stack(arch, seams), own_features(seams.layout, arch.hidden)
+
+    def forward(self, tokens: Tokens, scale: float) -> Tensor:
+        like = next(module.value for module in self.modules() if isinstance(module, Weight))
+        _, positions = tokens.held.coordinates(like.device)
+        rates = torch.arange(self.features.start, self.features.stop, device=like.device).add(1).sqrt()
+        x = torch.outer(positions + 1.0, rates).sin_().to(like.dtype)
+        return (self.stack(x.requires_grad_(), tokens) * x.detach()).sum() * scale
+
+
+class _Stopwatch:
+    """Sums the time of the model's forward passes, and watches what each leaves allocated."""
+
+    def __init__(self, model: Model) -> None:
+        self._mesh, self._segments = model.mesh, model.seams.segments
+        self.forward = 0.0
+        self.activations: int | None = None
+        model.module.register_forward_pre_hook(self._before)
+        model.module.register_forward_hook(self._after)
+
+    def now(self) -> float:
+        """Once every rank and its device have come this far. The meeting is not counted as traffic."""
+        sent = self._mesh.job.traffic.sent
+        self._mesh.world.gather_integers([0])
+        torch.get_device_module(self._mesh.device).synchronize()
+        self._mesh.job.traffic.sent = sent
+        return time.perf_counter()
+
+    def _before(self, *_: object) -> None:
+        self._allocated = allocated_bytes(self._mesh.device)
+        self.forward -= self.now()
+
+    def _after(self, *_: object) -> None:
+        self.forward += self.now()
+        if self._allocated is not None:
+            grown = (allocated_bytes(self._mesh.device) or 0) - self._allocated + self._segments.used_bytes
+            self.activations = max(self.activations or 0, grown)
+
+
+def _bench_rank(
+    mesh: Mesh, launch: Launch, count: int, length: int, steps: int, layers_only: bool
+) -> tuple[str, list[tuple[float, float, float]], RankReport]:
+    model = launch.load_model(mesh, LayersAlone if layers_only else Model)
+    optimizer, watch, times = Optimizer(model, lr=default_lr("stored")), _Stopwatch(model), []
+    for step in range(WARMUP_STEPS + steps):
+        documents = random_documents(launch.folder.architecture, count, length, launch.options.seed + step)
+        watch.forward, watch.activations, sent = 0.0, None, mesh.job.traffic.sent
+        started = watch.now()
+        model.backward(documents)
+        passed = watch.now()
+        optimizer.step()
+        times.append((watch.forward, passed - started - watch.forward, watch.now() - passed))
+    report = RankReport(
+        rank=mesh.rank,
+        parameters=sum(math.prod(w.shape) for w in model.module.modules() if isinstance(w, Weight)),
+        activations_mib=None if watch.activations is None else watch.activations / 2**20,
+        peak_memory_mib=peak_memory_mib(mesh.device),
+        bytes_sent=mesh.job.traffic.sent - sent,
+    )
+    return model.precision, times[WARMUP_STEPS:], report

@@ -1,0 +1,54 @@
+"""From a command's options to ranks that hold the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from isoshard.mesh.launch import launched_ranks, run
+from isoshard.mesh.layout import Layout
+from isoshard.mesh.machine import choose_device
+from isoshard.mesh.mesh import Mesh
+from isoshard.model.folder import ModelFolder
+from isoshard.training.model import Model
+from isoshard.training.options import ModelOptions
+from isoshard.training.seams import require_layout
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Launch:
+    options: ModelOptions
+    layout: Layout
+    device: str
+    folder: ModelFolder
+
+    @classmethod
+    def prepare(cls, options: ModelOptions) -> "Launch":
+        """Checks all that needs no rank, so that a mistake costs no start-up."""
+        device = choose_device(options.device)
+        if options.layout == "auto":
+            layout = Layout(dp=launched_ranks() or (torch.cuda.device_count() if device == "cuda" else 1))
+        else:
+            layout = Layout.parse(options.layout)
+        folder = ModelFolder.open(options.model, with_weights=options.init == "stored")
+        require_layout(layout, folder.architecture)
+        return cls(options, layout, device, folder)
+
+    def run(self, main: Callable[..., T], *args: Any) -> list[T]:
+        return run(main, self.layout, *args, device=self.device)
+
+    def load_model(self, mesh: Mesh, kind: type[Model] = Model) -> Model:
+        options = self.options
+        return kind(
+            self.folder,
+            mesh,
+            precision=options.precision,
+            micro_tokens=options.micro_tokens,
+            sequence_parallel=not options.no_sequence_parallel,
+            recompute=options.recompute,
+            offload=options.offload,
+            seed=options.seed,
+        )
