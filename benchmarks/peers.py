@@ -8,23 +8,30 @@ from contextlib import contextmanager, nullcontext
 import torch
 import torch.distributed as dist
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 
 @contextmanager
 def training_step(contender: str, model_name: str, precision: str, lr: float):
     name, _, variant = contender.partition(", ")
-    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32, attn_implementation="sdpa")
+    is_masked = AutoConfig.from_pretrained(model_name).model_type == "bert"
+    model = (AutoModelForMaskedLM if is_masked else AutoModelForCausalLM).from_pretrained(
+        model_name, dtype=torch.float32, attn_implementation="eager" if variant == "eager" else "sdpa"
+    )
     model.config.use_cache = False
+    if variant == "checkpointed":
+        model.gradient_checkpointing_enable()
     if name != "one process" and name not in _DEEPSPEED:
         dist.init_process_group("gloo")
     peer = _PEERS[name](model.train(), precision == "bf16", lr)
     forward = torch.compile(peer.model) if variant == "compiled" else peer.model
 
     def step(documents):
-        targets = sum(label != -100 for _, labels in documents for label in labels[1:])
+        targets = sum(label != -100 for _, labels in documents for label in labels[not is_masked :])
         mine = documents
-        if peer.replicas > 1:  # neighbours in length go to different ranks, which evens the work
+        if (
+            peer.replicas > 1 and name != "Ulysses"
+        ):  # neighbours in length go to different ranks, which evens the work
             mine = sorted(documents, key=lambda document: len(document[0]))[dist.get_rank() :: peer.replicas]
         batches, total = (
             [[document] for document in mine] if variant == "unpadded" else [mine],
@@ -36,7 +43,15 @@ def training_step(contender: str, model_name: str, precision: str, lr: float):
             labels = pad_sequence([torch.tensor(labels) for _, labels in batch], True, -100)
             with nullcontext() if batch is batches[-1] else peer.accumulating():
                 with torch.autocast("cpu", torch.bfloat16, enabled=peer.autocast):
-                    loss = forward(input_ids=ids, labels=labels, num_items_in_batch=targets).loss
+                    if is_masked:
+                        loss = forward(input_ids=ids, labels=labels).loss * (labels != -100).sum() / targets
+                    else:
+                        inputs = (
+                            _own_half(ids, labels)
+                            if name == "Ulysses"
+                            else {"input_ids": ids, "labels": labels}
+                        )
+                        loss = forward(**inputs, num_items_in_batch=targets).loss
                 peer.backward(loss * peer.replicas)
             total += loss.detach()
         peer.update()
@@ -47,6 +62,14 @@ def training_step(contender: str, model_name: str, precision: str, lr: float):
     yield step
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _own_half(ids, labels):
+    """Labels are shifted before the cut, as DeepSpeed's data loader does."""
+    shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+    positions = torch.arange(ids.shape[1]).expand_as(ids)
+    whole = {"input_ids": ids, "position_ids": positions, "labels": labels, "shift_labels": shifted}
+    return {name: x.chunk(2, dim=1)[dist.get_rank()].contiguous() for name, x in whole.items()}
 
 
 class OneProcess:
@@ -90,6 +113,18 @@ class DDP(OneProcess):
         )
 
 
+class Ulysses(DDP):
+    """DeepSpeed's attention for Transformers. DDP sums the gradients, being faster here than ZeRO."""
+
+    def parallelize(self):
+        import deepspeed
+        from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+        deepspeed.init_distributed("gloo")
+        UlyssesSPAttentionHF.register_with_transformers(self.model, "sdpa", 2, 1)
+        super().parallelize()
+
+
 class FSDP2(OneProcess):
     replicas = 2
 
@@ -98,7 +133,8 @@ class FSDP2(OneProcess):
 
         mesh = dist.init_device_mesh("cpu", (2,))
         policy = MixedPrecisionPolicy(torch.bfloat16 if self.autocast else None, torch.float32)
-        for module in (*self.model.model.layers, self.model):
+        base = self.model.base_model
+        for module in (*(base.encoder.layer if hasattr(base, "encoder") else base.layers), self.model):
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
         self.autocast = False
 
@@ -141,4 +177,10 @@ class AutoTP(ZeRO1):
 
 
 _DEEPSPEED = {"ZeRO-1": ZeRO1, "AutoTP": AutoTP}
-_PEERS = {"one process": OneProcess, "DDP": DDP, "FSDP2": FSDP2, "DTensor TP": DTensorTP} | _DEEPSPEED
+_PEERS = {
+    "one process": OneProcess,
+    "DDP": DDP,
+    "FSDP2": FSDP2,
+    "DTensor TP": DTensorTP,
+    "Ulysses": Ulysses,
+} | _DEEPSPEED

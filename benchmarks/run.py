@@ -5,50 +5,25 @@ make bench ARGS="--chats gsm8k-chat.jsonl"
 
 import argparse
 import json
-import os
 import re
-import subprocess
-import sys
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from workloads import OURS, WORKLOADS
+import memory
+import traffic
+import variants
+from harness import launch, table
+from workloads import WORKLOADS
 
-HERE = Path(__file__).parent
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 LIBRARIES = ("isoshard", "Gloo", "MPICH", "DeepSpeed")
-
-
-def launch(contender: str, worker: str, *arguments: str) -> list[dict]:
-    """Each rank's report, or none if the contender fails."""
-    launcher = TORCHRUN
-    if contender.startswith(("isoshard", "one process")):
-        launcher = [sys.executable]
-    elif contender == "MPICH":
-        launcher = ["mpiexec", "-n", "2", sys.executable]
-    # LOCAL_SIZE turns on DeepSpeed's shared memory.
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_SIZE": "2"}
-    if launcher is TORCHRUN:
-        environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // 2))
-    with tempfile.TemporaryDirectory() as result:
-        command = [*launcher, str(HERE / worker), contender, *arguments, result]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        reports = [json.loads(file.read_text()) for file in sorted(Path(result).iterdir())]
-    print(f"{contender}: {'done' if reports else 'failed' + done.stderr[-4000:]}", file=sys.stderr)
-    return reports
-
-
-def table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    print(f"\n{title}\n")
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def train(name: str, options: argparse.Namespace) -> None:
     workload = WORKLOADS[name]
-    contenders = [c for c in (*OURS, *workload.peers) if re.search(options.only, c)]
+    contenders = [c for c in workload.contenders if re.search(options.only, c)]
     rates, last = defaultdict(list), {}
     with tempfile.TemporaryDirectory() as folder:
         job = workload.write(Path(folder), options.chats)
@@ -94,7 +69,11 @@ def collectives(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    everything = [*WORKLOADS, "collectives"]
+    parts = {name: partial(train, name) for name in WORKLOADS}
+    parts |= {name: partial(variants.compare, name) for name in variants.COMPARISONS}
+    parts |= {"partition": memory.partition, "capacity": memory.capacity}
+    parts |= {"traffic": traffic.count, "collectives": collectives}
+    everything = list(parts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}")
     parser.add_argument("--chats", type=Path, help="a .jsonl file of chats, for workload C")
@@ -106,7 +85,7 @@ def main() -> None:
     if "C" in options.parts and options.chats is None:
         parser.error("workload C needs --chats")
     for part in options.parts:
-        collectives(options) if part == "collectives" else train(part, options)
+        parts[part](options)
 
 
 if __name__ == "__main__":

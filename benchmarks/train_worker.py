@@ -24,7 +24,7 @@ def time_steps(step, job, result: Path) -> None:
 def isoshard_rank(mesh, folder, job, result: Path) -> None:
     import isoshard
 
-    model = isoshard.Model(folder, mesh, precision=job["precision"])
+    model = isoshard.Model(folder, mesh, precision=job["precision"], **job.get("options", {}))
     optimizer = isoshard.Optimizer(model, lr=LEARNING_RATE)
 
     def step(documents):

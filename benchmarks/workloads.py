@@ -1,14 +1,18 @@
 """The workloads. Each is a model folder and a list of steps, which every contender gets alike."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
 SMALL_LLAMA = {
+    "model_type": "llama",
     "num_hidden_layers": 6,
     "hidden_size": 512,
     "intermediate_size": 1408,
@@ -17,7 +21,6 @@ SMALL_LLAMA = {
     "vocab_size": 8192,
     "max_position_embeddings": 8192,
 }
-OURS = ("isoshard dp=2", "isoshard tp=2")
 PEERS = (
     "one process",
     "one process, compiled",
@@ -30,44 +33,60 @@ PEERS = (
 )
 # Chats differ in length, so padding costs the peers something: they also get to take one at a time.
 CHAT_PEERS = ("one process", "one process, unpadded", "DDP", "DDP, unpadded", "DDP, compiled", "AutoTP")
+# With dropout, PyTorch's CPU attention is not fused, so the eager one may be the faster.
+BERT_PEERS = ("one process", "one process, compiled", "DDP", "DDP, eager", "DDP, compiled", "FSDP2", "ZeRO-1")
+LONG_PEERS = ("one process", "one process, compiled", "Ulysses", "AutoTP", "DTensor TP")
+
+Job = tuple[str, list]  # a model, and steps of documents, each as its ids and labels
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    precision: str
+    make: Callable[[Path, int, Path | None], Job]  # from a scratch folder, the steps and the chats' file
     peers: tuple[str, ...]
-    warmup: int
     steps: int
-    is_chat: bool = False
+    warmup: int = 3
+    precision: str = "bf16"
+    layouts: tuple[str, ...] = ("dp=2", "tp=2")
+
+    @property
+    def contenders(self) -> list[str]:
+        return [*(f"isoshard {layout}" for layout in self.layouts), *self.peers]
 
     def write(self, folder: Path, chats: Path | None) -> Path:
         """The job file that the workers read."""
-        count = self.warmup + self.steps
-        model, steps = _chat_job(chats, count) if self.is_chat else _random_job(folder, count)
+        model, steps = self.make(folder, self.warmup + self.steps, chats)
         job = {"model": model, "precision": self.precision, "steps": steps}
         (folder / "job.json").write_text(json.dumps(job))
         return folder / "job.json"
 
 
-WORKLOADS = {
-    "A": Workload("small Llama, 2 x 512 tokens, fp32", "fp32", PEERS, warmup=3, steps=8),
-    "B": Workload("small Llama, 2 x 512 tokens, bf16", "bf16", PEERS, warmup=3, steps=20),
-    "C": Workload("SmolLM2-135M-Instruct, 8 chats a step, bf16", "bf16", CHAT_PEERS, 3, 6, is_chat=True),
-}
-
-
-def _random_job(folder: Path, count: int) -> tuple[str, list]:
+def write_model(folder: Path, settings: dict) -> str:
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    LlamaForCausalLM(LlamaConfig(**SMALL_LLAMA)).save_pretrained(folder / "model")
-    ids = np.random.default_rng(0).integers(0, SMALL_LLAMA["vocab_size"], (count, 2, 512)).tolist()
-    return str(folder / "model"), [[(document, document) for document in step] for step in ids]
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings)).save_pretrained(folder / "model")
+    return str(folder / "model")
 
 
-def _chat_job(chats: Path, count: int) -> tuple[str, list]:
+def random_job(
+    settings: dict, documents: int, length: int, folder: Path, count: int, _: object = None
+) -> Job:
+    ids = np.random.default_rng(0).integers(0, settings["vocab_size"], (count, documents, length)).tolist()
+    return write_model(folder, settings), [[(document, document) for document in step] for step in ids]
+
+
+def _bert_job(folder: Path, count: int, _: object) -> Job:
+    random, mask_id = np.random.default_rng(0), 103
+    ids = random.integers(1000, 30_000, (count, 8, 256))
+    masked = random.random(ids.shape).argsort() < 0.15 * 256
+    pairs = np.stack([np.where(masked, mask_id, ids), np.where(masked, ids, -100)], axis=2)
+    return BERT, pairs.tolist()
+
+
+def _chat_job(folder: Path, count: int, chats: Path) -> Job:
     import isoshard
 
     documents = [
@@ -76,3 +95,15 @@ def _chat_job(chats: Path, count: int) -> tuple[str, list]:
     if len(documents) < 8 * count:
         raise SystemExit(f"{chats} has {len(documents)} chats, and the workload needs {8 * count}")
     return SMOL, [documents[start : start + 8] for start in range(0, len(documents), 8)]
+
+
+_SHORT, _LONG = partial(random_job, SMALL_LLAMA, 2, 512), partial(random_job, SMALL_LLAMA, 1, 8192)
+WORKLOADS = {
+    "A": Workload("small Llama, 2 x 512 tokens, fp32", _SHORT, PEERS, 8, precision="fp32"),
+    "B": Workload("small Llama, 2 x 512 tokens, bf16", _SHORT, PEERS, 20),
+    "C": Workload("SmolLM2-135M-Instruct, 8 chats a step, bf16", _chat_job, CHAT_PEERS, 6),
+    "D": Workload(
+        "small Llama, 1 x 8,192 tokens, bf16", _LONG, LONG_PEERS, 3, 1, layouts=("cp=2", "ulysses=2", "tp=2")
+    ),
+    "BERT": Workload("bert-base, 8 x 256 tokens, dropout on, bf16", _bert_job, BERT_PEERS, 4, 2),
+}

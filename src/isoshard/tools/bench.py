@@ -119,7 +119,7 @@ class _BareStack(nn.Module):
         return (self.stack(x.requires_grad_(), tokens) * x.detach()).sum() * scale
 
 
-class _Stopwatch:
+class Stopwatch:
     """Sums the time of the model's forward passes, and watches what each leaves allocated."""
 
     def __init__(self, model: Model) -> None:
@@ -152,7 +152,7 @@ def _bench_rank(
     mesh: Mesh, launch: Launch, count: int, length: int, steps: int, layers_only: bool
 ) -> tuple[str, list[tuple[float, float, float]], RankReport]:
     model = launch.load_model(mesh, LayersAlone if layers_only else Model)
-    optimizer, watch, times = Optimizer(model, lr=default_lr("stored")), _Stopwatch(model), []
+    optimizer, watch, times = Optimizer(model, lr=default_lr("stored")), Stopwatch(model), []
     for step in range(WARMUP_STEPS + steps):
         documents = random_documents(launch.folder.architecture, count, length, launch.options.seed + step)
         watch.forward, watch.activations, sent = 0.0, None, mesh.job.traffic.sent

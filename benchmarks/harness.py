@@ -1,0 +1,36 @@
+"""Starting a contender's processes, and printing tables."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+
+
+def launch(contender: str, worker: str, *arguments: str) -> list[dict]:
+    """Each rank's report, or none if the contender fails."""
+    launcher = TORCHRUN
+    if contender.startswith(("isoshard", "one process")):
+        launcher = [sys.executable]
+    elif contender == "MPICH":
+        launcher = ["mpiexec", "-n", "2", sys.executable]
+    # LOCAL_SIZE turns on DeepSpeed's shared memory.
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_SIZE": "2"}
+    if launcher is TORCHRUN:
+        environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // 2))
+    with tempfile.TemporaryDirectory() as result:
+        command = [*launcher, str(HERE / worker), contender, *arguments, result]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        reports = [json.loads(file.read_text()) for file in sorted(Path(result).iterdir())]
+    print(f"{contender}: {'done' if reports else 'failed' + done.stderr[-4000:]}", file=sys.stderr)
+    return reports
+
+
+def table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n")
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,74 @@
+"""The bytes that a layer sends under 1D and 2D, counted by running a rank on tensors without data."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from harness import table
+
+HIDDEN = 4096
+LAYER = {
+    "model_type": "gpt2",
+    "n_layer": 1,
+    "n_embd": HIDDEN,
+    "n_head": 64,
+    "n_positions": 512,
+    "attn_pdrop": 0,
+}
+
+
+def count(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(LAYER))
+        rows = []
+        for side in (2, 4, 8):
+            for tokens in (4096, 16_384, 65_536):
+                line, grid = (
+                    _mean_sent(folder, f"tp={size}", tokens) for size in (side**2, f"{side}x{side}")
+                )
+                rows.append(
+                    [
+                        str(side**2),
+                        f"{tokens:,}",
+                        f"{line / 2**20:,.0f}",
+                        f"{grid / 2**20:,.0f}",
+                        f"{grid / line:.2f}",
+                    ]
+                )
+    title = f"traffic: MiB a rank sends in a layer's forward and backward, hidden size {HIDDEN:,}, bf16"
+    table(title, ["ranks", "tokens", "1D", "2D", "2D / 1D"], rows)
+
+
+def _mean_sent(folder: str, text: str, tokens: int) -> float:
+    """With sizes that divide, all ranks send as much, so the first stands for them."""
+    import torch
+
+    import isoshard
+    from isoshard.mesh.job import Job
+    from isoshard.mesh.layout import Layout
+    from isoshard.tools.bench import LayersAlone, random_documents
+
+    class Silent:
+        def __getattr__(self, _):
+            return lambda *_: ()
+
+    class LoneRank(Job):
+        def axes(self, wanted):
+            return [
+                isoshard.Axis(
+                    0, len(ranks), ranks, self.device, None, Silent() if ranks[1:] else None, self.traffic
+                )
+                for ranks in wanted
+            ]
+
+    layout, job = Layout.parse(text), LoneRank(torch.device("meta"))
+    job.size = layout.ranks
+    model = LayersAlone(
+        folder, isoshard.Mesh(layout, job), precision="bf16", init="random", micro_tokens=tokens
+    )
+    (batch,) = model._micro_batches(random_documents(model.folder.architecture, tokens // 512, 512, 0), 0)
+    before = job.traffic.sent
+    with model.state.reducing():
+        model.module(batch, 1.0).backward()
+    return job.traffic.sent - before
