@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from isoshard import Document
+from isoshard.model.folder import ModelFolder
 
 VOCABULARY = 97
 SHAPE = {
@@ -57,6 +58,12 @@ def _model_class(config):
     return AutoModelForMaskedLM if config.model_type == "bert" else AutoModelForCausalLM
 
 
+def config_only(folder, **settings):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings))
+    return ModelFolder.open(folder, with_weights=False)
+
+
 def edit_config(folder, remove=(), **settings):
     config = json.loads((folder / "config.json").read_text())
     kept = {key: value for key, value in config.items() if key not in remove}
@@ -100,7 +107,7 @@ def reference_step(folder, documents, dtype=torch.float64):
 def step_of(model, documents):
     loss = reference_loss(model, documents)
     loss.backward()
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return loss.item(), torch.cat([g.flatten() for g in gradients.values()]).double().norm().item(), gradients
 
 

@@ -1,6 +1,17 @@
 """What the tests run on ranks. Kept apart from the oracle, so that ranks need not import its models."""
 
+import gc
+
+import pytest
+import torch
+
 import isoshard
+from isoshard.mesh.machine import allocated_bytes
+from isoshard.tools.bench import LayersAlone, Stopwatch
+
+needs_allocator_counts = pytest.mark.skipif(
+    allocated_bytes(torch.device("cpu")) is None, reason="the C library does not count what is allocated"
+)
 
 
 def step(mesh, folder, documents, precision="fp64", **options):
@@ -34,3 +45,15 @@ def held_boxes(model):
 
 def evaluate(mesh, folder, documents, **options):
     return isoshard.Model(folder, mesh, precision="fp64", **options).evaluate(documents)
+
+
+def kept(mesh, folder, lengths, layers_only=False, **options):
+    """The bytes that a forward pass leaves allocated, and this rank's parameters."""
+    kind = LayersAlone if layers_only else isoshard.Model
+    model = kind(folder, mesh, precision="fp32", micro_tokens=sum(lengths), **options)
+    watch, documents = Stopwatch(model), [isoshard.Document([1] * length) for length in lengths]
+    for _ in range(2):  # the first also makes plans, buffers and kernels
+        watch.activations = None
+        gc.collect()
+        model.backward(documents)
+    return watch.activations, sum(box.numel() for box in held_boxes(model).values())

@@ -219,3 +219,39 @@ def test_the_documented_training_loop(inputs, tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=200)
     losses = [reference_loss(load_reference(folder), DOCUMENTS) for folder in (tmp_path / "tuned", inputs[0])]
     assert losses[0] < losses[1]
+
+
+@pytest.mark.parametrize("layers_only", [False, True])
+def test_bench_needs_only_a_config(cli, tmp_path, layers_only):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "bert", "hidden_size": 24, "intermediate_size": 96, "num_hidden_layers": 2})
+    )
+    options = [
+        "--seq-len",
+        16,
+        "--batch-tokens",
+        70,
+        "--steps",
+        3,
+        "--device",
+        "cpu",
+        *["--layers-only"] * layers_only,
+    ]
+    status, stdout, _ = cli("bench", tmp_path, *options, "--layout", "tp=1x2", "--json")
+    report = json.loads(stdout)
+    assert (status, report["layout"], report["tokens"], report["steps"]) == (0, "tp=1x2", 64, 3)
+    assert report["tokens_per_second"] == 64 / report["step"]["median"]
+    for phase in ("forward", "backward", "optimizer"):
+        assert (
+            0
+            < report[phase]["min"]
+            <= report[phase]["median"]
+            <= report[phase]["max"]
+            < report["step"]["max"]
+        )
+    model = transformers.BertForMaskedLM(transformers.AutoConfig.from_pretrained(tmp_path))
+    parameters = sum(p.numel() for p in (model.bert.encoder if layers_only else model).parameters())
+    assert sum(rank["parameters"] for rank in report["ranks"]) == parameters
+    assert all(rank["bytes_sent"] > 0 and rank["peak_memory_mib"] > 50 for rank in report["ranks"])
+    status, stdout, _ = cli("bench", tmp_path, *options)
+    assert all(word in stdout for word in ("4 x 16 tokens", "backward", "tokens/s", f"{parameters:,}"))

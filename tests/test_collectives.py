@@ -231,3 +231,14 @@ def test_torch_distributed_works_over_shared_memory(on_ranks):
         return dist.get_backend(group), [tensor.tolist() for tensor in tensors]
 
     assert on_ranks(main, "dp=2,tp=2")[3] == (BACKEND, [[1], [0.5], [1], [1, 3], [1, 11], [4]])
+
+
+@pytest.mark.parametrize("over_gloo", [False, True])
+def test_broadcast_and_reduce(on_ranks, over_gloo):
+    def main(mesh):
+        axis = gloo_axis(mesh) if over_gloo else mesh.tp
+        x = torch.full((400_000, 2), 256.0 if mesh.rank == 0 else 1.0 + mesh.rank, dtype=torch.bfloat16)
+        total = axis.reduce(x, 2, torch.empty(x.shape)).wait()
+        return axis.broadcast(x, 1).wait().unique().tolist(), mesh.rank == 2 and total.unique().tolist()
+
+    assert on_ranks(main, "tp=3") == [([2.0], False), ([2.0], False), ([2.0], [261.0])]

@@ -127,14 +127,18 @@ def test_a_tied_weight_under_either_name_or_both(on_ranks, tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("layout", ["dp=1", "tp=4", "dp=2,tp=2"])
-def test_transformers_loads_the_export(on_ranks, tmp_path, layout, tied):
+@pytest.mark.parametrize(
+    ("family", "tied"), [("llama", True), ("llama", False), ("gpt2", False), ("bert", True)]
+)
+@pytest.mark.parametrize("layout", ["dp=1", "tp=4", "dp=2,tp=2", "cp=2,tp=2x2"])
+def test_transformers_loads_the_export(on_ranks, tmp_path, layout, family, tied):
     def train_and_export(mesh, *args, **options):
         with mock.patch("isoshard.model.export.FILE_BYTES", 10**9 if tied else 30_000):
             return ranks.train(mesh, *args, **options)
 
-    source = make_model(tmp_path / "source", save={"max_shard_size": "20KB"}, tie_word_embeddings=tied)
+    source = make_model(
+        tmp_path / "source", family, save={"max_shard_size": "20KB"}, tie_word_embeddings=tied
+    )
     assert len(list(source.glob("*.safetensors"))) > 3
     out, folder = tmp_path / "out", ModelFolder.open(source)
     _, weights, _ = on_ranks(train_and_export, layout, folder, [DOCUMENTS], {"lr": 0.01}, export=out)[0]
@@ -206,3 +210,34 @@ def test_the_loss_never_holds_tokens_times_vocabulary(tmp_path):
 
     all_logits_a_rank = sum(document.targets for document in documents) * 64_000 * 4 / 2**20
     assert max(isoshard.run(peak_growth_mib, "tp=2", work, device="cpu")) < all_logits_a_rank / 3
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("gpt2", {"scale_attn_weights": False}),
+        ("gpt2", {"activation_function": "relu"}),
+        ("gpt2", {"n_head": 7}),
+        ("bert", {"is_decoder": True}),
+        ("bert", {"position_embedding_type": "relative_key"}),
+        ("bert", {"architectures": ["BertForTokenClassification"]}),
+    ],
+)
+def test_gpt2_and_bert_settings_are_refused_by_name(tmp_path, family, settings):
+    edit_config(make_model(tmp_path, family), **settings)
+    with pytest.raises(InputError, match=next(iter(settings))):
+        load(tmp_path)
+
+
+def test_weights_saved_without_the_models_prefix(on_ranks, tmp_path):
+    expected = on_ranks(ranks.evaluate, "dp=1", make_model(tmp_path, "gpt2"), DOCUMENTS)
+    edit_weights(
+        tmp_path, lambda w: w.update({name.removeprefix("transformer."): w.pop(name) for name in list(w)})
+    )
+    assert on_ranks(ranks.evaluate, "dp=1", tmp_path, DOCUMENTS) == expected
+
+
+def test_a_document_past_the_learnt_positions_is_refused(on_ranks, tmp_path):
+    with pytest.raises(InputError, match="513 tokens, but the model has learnt only 512"):
+        on_ranks(ranks.step, "dp=1", make_model(tmp_path, "gpt2"), [Document([1] * 513)])

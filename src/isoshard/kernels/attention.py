@@ -23,10 +23,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, block: Block, dropout: Mask | None =
     return _Attend.apply(q, k, v, block, dropout, torch.is_grad_enabled())
 
 
-def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp over two blocks' keys. It overwrites ``out``, whose dtype it keeps."""
-    share = (other_lse - lse).sigmoid_()
-    return out.lerp_(other.to(out.dtype), share[..., None]), torch.logaddexp(lse, other_lse)
+def merge(out: Tensor, summary: Tensor, other: Tensor, other_summary: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and summary over two blocks' keys. It overwrites ``out``, whose dtype it keeps."""
+    (lse, anchor), (other_lse, other_anchor) = summary.unbind(-1), other_summary.unbind(-1)
+    out.lerp_(other.to(out.dtype), (other_lse - lse).sigmoid_()[..., None])
+    return out, torch.stack([torch.logaddexp(lse, other_lse), torch.maximum(anchor, other_anchor)], dim=-1)
 
 
 class _Attend(torch.autograd.Function):
@@ -39,14 +40,14 @@ class _Attend(torch.autograd.Function):
 
         def compute() -> tuple[Tensor, Tensor]:
             operands.extend(kernel.prepare(q, k, v, dropout))
-            out, lse = kernel.forward(operands, keep=needs_grad and not is_recomputed())
-            return out.to(q.dtype), lse
+            out, summary = kernel.forward(operands, keep=needs_grad and not is_recomputed())
+            return out.to(q.dtype), summary
 
-        out, lse = remembered("attention", compute)
-        ctx.save_for_backward(out, lse, *(operands or kernel.prepare(q, k, v, dropout, lse)))
+        out, summary = remembered("attention", compute)
+        ctx.save_for_backward(out, summary, *(operands or kernel.prepare(q, k, v, dropout, summary)))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, *operands = ctx.saved_tensors
-        return *ctx.kernel.backward(operands, grad, out, lse, grad.dtype), None, None, None
+        out, summary, *operands = ctx.saved_tensors
+        return *ctx.kernel.backward(operands, grad, out, summary, grad.dtype), None, None, None

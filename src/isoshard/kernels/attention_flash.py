@@ -30,7 +30,7 @@ class Flash:
         return q.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(options)
 
     def prepare(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, lse: Tensor | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, summary: Tensor | None = None
     ) -> list[Tensor]:
         if (serving := self._serving()) is not None:
             k, v = k.index_select(1, serving), v.index_select(1, serving)
@@ -39,11 +39,12 @@ class Flash:
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
         forward = torch.ops.aten._flash_attention_forward
         out, lse, *_ = forward(*operands, *self._arguments, False, **self._window)
-        return out, lse.t()
+        return out, lse.t()[..., None].repeat(1, 1, 2)
 
     def backward(
-        self, operands: list[Tensor], grad: Tensor, out: Tensor, lse: Tensor, dtype: torch.dtype
+        self, operands: list[Tensor], grad: Tensor, out: Tensor, summary: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
+        lse = summary[..., 0]
         generator, unused = grad.new_zeros(2, dtype=torch.uint64), lse.new_empty(0)  # for its own dropout
         tensors = grad.contiguous(), *operands, out.contiguous(), lse.t().contiguous()
         backward = torch.ops.aten._flash_attention_backward

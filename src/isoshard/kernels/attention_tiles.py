@@ -6,7 +6,7 @@ Between two products a tile takes a single pass. Whatever a softmax subtracts fr
 inside the product: queries carry it as two extra features, where keys carry -1. That also keeps bf16
 scores accurate, because it happens before they are rounded. The values' -1 likewise sums the weights.
 
-Any shift near a row's largest score will do. The log-sum-exp of earlier blocks is one, and otherwise the
+Any shift near a row's largest score will do. The anchor of earlier blocks is one, and otherwise the
 largest is guessed from the two keys that most often have it: the query's own and its oldest. Only where
 that proves far off is it searched for.
 """
@@ -38,47 +38,53 @@ class Tiles:
         self._heads, self._kv_heads = sum(block.groups), len(block.groups)
 
     def prepare(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, lse: Tensor | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, summary: Tensor | None = None
     ) -> list[Tensor]:
         plan, size = self._plan, q.shape[-1]
-        self._is_guessed, self._rate = lse is None, dropout.rate if dropout else 0.0
+        self._is_guessed, self._rate = summary is None, dropout.rate if dropout else 0.0
         numbers = [q.new_empty(0)] * 2
         if dropout:
             columns = dropout.columns[:, None].expand(k.shape[:2])
             numbers = [_pack_numbers(dropout.rows, plan.queries), _pack_numbers(columns, plan.keys)]
-        if lse is None:
+        if summary is None:
             q_rows, k_rows, ones = q.reshape(-1, size), k.reshape(-1, size), q.new_ones(size)
             shift = torch.maximum(
                 *(k_rows.index_select(0, at).mul_(q_rows).mv(ones) for at in plan.landmarks)
             )
         else:
-            shift = lse.flatten() * size**0.5
+            shift = summary[..., 1].flatten() * size**0.5
         return [_pack(q, plan.queries, shift), _pack(k, plan.keys), _pack(v, plan.keys), *numbers]
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
-        (queries, keys, *_), is_near = operands, False
-        if queries.is_cpu:  # elsewhere, checking the sums would wait for the device
+        queries, keys = operands[:2]
+        if queries.is_cpu:
             totals, kept = self._weighted_sums(operands, keep)
             sums, (least, most) = -totals[:, -1], _SUMS_ALLOWED
             # Beside earlier blocks, one with a tiny sum hardly counts.
-            is_near = torch.equal(sums, sums.clamp(least if self._is_guessed else 0, most))
-        if not is_near:
+            allowed = sums.clamp(least if self._is_guessed else 0, most)
+            if not torch.equal(sums, allowed):
+                is_far = _pack_numbers(sums != allowed, self._plan.queries)
+                _set_shift(queries, self._largest_scores(queries, keys).where(is_far, _get_shift(queries)))
+                totals, kept = self._weighted_sums(operands, keep)
+        else:  # checking the sums would wait for the device
             _set_shift(queries, self._largest_scores(queries, keys))
             totals, kept = self._weighted_sums(operands, keep)
         operands += kept
         size, sums = totals.shape[1] - _EXTRA, totals[:, -1].neg().clamp_(min=torch.finfo(totals.dtype).tiny)
         out = totals[:, :size] / (sums * (1 - self._rate))[:, None]
-        lse = sums.log_().add_(self._shift(queries))
-        return out.view(-1, self._heads, size), lse.view(-1, self._heads)
+        anchor = self._anchor(queries)
+        summary = torch.stack([sums.log_().add_(anchor), anchor], dim=1)
+        return out.view(-1, self._heads, size), summary.view(-1, self._heads, 2)
 
     def backward(
-        self, operands: list[Tensor], grad: Tensor, out: Tensor, lse: Tensor, dtype: torch.dtype
+        self, operands: list[Tensor], grad: Tensor, out: Tensor, summary: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
         plan, (queries, keys, values, _, _, *kept) = self._plan, operands
         kept.reverse()
+        lse = summary[..., 0]
         size, exact, scale = out.shape[-1], lse.dtype, 1 / (1 - self._rate)
         # Normalising the gradient spares every tile the division.
-        normaliser = self._shift(queries).sub_(lse.flatten()).exp_()
+        normaliser = self._anchor(queries).sub_(lse.flatten()).exp_()
         grad = (grad.reshape(-1, size).to(exact) * normaliser[:, None]).to(out.dtype)
         expected = (grad.to(exact) * out.reshape(-1, size).to(exact)).mv(lse.new_ones(size))
         grads = _pack(grad.view(out.shape), plan.queries, expected)
@@ -154,11 +160,9 @@ class Tiles:
             rows, columns = band.queries.of(operands[3]), stack.keys.of(operands[4])
             yield tile, Mask(self._rate, rows, columns[: len(rows), tile.keys].mT).kept(operands[0].dtype)
 
-    def _shift(self, queries: Tensor) -> Tensor:
+    def _anchor(self, queries: Tensor) -> Tensor:
         """What each query's scaled scores have been lowered by."""
-        exact = wide(queries.dtype)
-        shift = queries[:, -2].to(exact) + queries[:, -1].to(exact)
-        return _unpack(shift, self._plan.queries).mul_((queries.shape[1] - _EXTRA) ** -0.5)
+        return _unpack(_get_shift(queries), self._plan.queries).mul_((queries.shape[1] - _EXTRA) ** -0.5)
 
 
 def _is_kept(band: Band) -> bool:
@@ -195,6 +199,10 @@ def _pack(x: Tensor, order: Order, shift: Tensor | None = None) -> Tensor:
 
 def _pack_numbers(x: Tensor, order: Order) -> Tensor:
     return pad(x.flatten(), (0, 1)).index_select(0, order.sources)
+
+
+def _get_shift(rows: Tensor) -> Tensor:
+    return rows[:, -2].to(wide(rows.dtype)) + rows[:, -1].to(wide(rows.dtype))
 
 
 def _set_shift(rows: Tensor, shift: Tensor) -> None:

@@ -1,7 +1,10 @@
 """The interface of an attention kernel: one block of queries and keys at a time.
 
-Local, ring and Ulysses attention are all made of blocks. Tensors are ``[tokens, heads, d]``, and a
-log-sum-exp is ``[tokens, heads]``.
+Local, ring and Ulysses attention are all made of blocks. Tensors are ``[tokens, heads, d]``.
+
+With an output comes a *summary* of each query's scores, ``[tokens, heads, 2]``: their log-sum-exp, and an
+anchor near the largest. A kernel that rounds scores to 16 bits first lowers them by the anchor, and so
+rounds them alike in every block and in backward.
 """
 
 from typing import NamedTuple, Protocol
@@ -46,23 +49,23 @@ class Kernel(Protocol):
     """Attention on the block that it was made for, outside autograd."""
 
     def prepare(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, lse: Tensor | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, summary: Tensor | None = None
     ) -> list[Tensor]:
-        """The operands of the other two calls. ``lse`` is that of the blocks merged so far, if any.
+        """The operands of the other two calls. ``summary`` is that of the blocks merged so far, if any.
 
         ``dropout`` has a row for each query and head, and a column for each key.
         """
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
-        """The output, perhaps in a wider dtype, and the log-sum-exp.
+        """The output, perhaps in a wider dtype, and the summary.
 
         With ``keep``, it may add to ``operands`` what would make backward faster.
         """
 
     def backward(
-        self, operands: list[Tensor], grad: Tensor, out: Tensor, lse: Tensor, dtype: torch.dtype
+        self, operands: list[Tensor], grad: Tensor, out: Tensor, summary: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """This block's terms of the gradients of q, k and v, given the merged ``out`` and ``lse``.
+        """This block's terms of the gradients of q, k and v, given the merged ``out`` and ``summary``.
 
-        The operands must have been through ``forward``, or prepared with that ``lse``.
+        The operands must have been through ``forward``, or prepared with that ``summary``.
         """

@@ -58,7 +58,8 @@ class Axis:
             return Pending(x)
         x = x.contiguous()
         out = x if in_place else torch.empty_like(x)
-        self.traffic.sent += 2 * x.nbytes * (self.size - 1) // self.size
+        own = (x.numel() + self.size - 1 - self.rank) // self.size * x.itemsize
+        self.traffic.sent += x.nbytes - own + own * (self.size - 1)
         return Pending(out, self.transport.all_reduce(_flat(out), _flat(x)))
 
     def gather(self, x: Tensor, sizes: list[int], out: Tensor | None = None) -> Pending:

@@ -52,31 +52,33 @@ class _Call:
     def forward(self, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
         arrivals = self._arrivals(kv)
         kernel, operands = self._prepared(self.plan.own, q, kv, self.mask(), None)
-        out, lse = kernel.forward(operands)
-        out = out.to(lse.dtype)
+        out, summary = kernel.forward(operands)
+        out = out.to(summary.dtype)
         for hop, keys in arrivals:
             for visit in hop.visits:
-                rows, so_far = visit.queries, lse.index_select(0, visit.queries)
+                rows, so_far = visit.queries, summary.index_select(0, visit.queries)
                 kernel, operands = self._visiting(hop, visit, q, keys, so_far)
-                merged, merged_lse = merge(out.index_select(0, rows), so_far, *kernel.forward(operands))
+                merged, merged_summary = merge(out.index_select(0, rows), so_far, *kernel.forward(operands))
                 out.index_copy_(0, rows, merged)
-                lse.index_copy_(0, rows, merged_lse)
-        return out.to(q.dtype), lse
+                summary.index_copy_(0, rows, merged_summary)
+        return out.to(q.dtype), summary
 
     def backward(
-        self, grad: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor
+        self, grad: Tensor, q: Tensor, kv: Tensor, out: Tensor, summary: Tensor
     ) -> tuple[Tensor, Tensor]:
         arrivals = self._arrivals(kv)
-        kernel, operands = self._prepared(self.plan.own, q, kv, self.mask(), lse)
-        grad_q, *by_keys = kernel.backward(operands, grad, out, lse, lse.dtype)
+        kernel, operands = self._prepared(self.plan.own, q, kv, self.mask(), summary)
+        grad_q, *by_keys = kernel.backward(operands, grad, out, summary, summary.dtype)
         grad_kv = torch.stack(by_keys, dim=1)
         returning: list[tuple[Tensor, Pending]] = []
         for hop, keys in arrivals:
-            grad_keys = torch.zeros_like(keys, dtype=lse.dtype)
+            grad_keys = torch.zeros_like(keys, dtype=summary.dtype)
             for visit in hop.visits:
-                merged = [x.index_select(0, visit.queries) for x in (grad, out, lse)]
+                merged = [x.index_select(0, visit.queries) for x in (grad, out, summary)]
                 kernel, operands = self._visiting(hop, visit, q, keys, merged[2])
-                by_queries, *by_keys = kernel.backward(operands, merged[0], merged[1], merged[2], lse.dtype)
+                by_queries, *by_keys = kernel.backward(
+                    operands, merged[0], merged[1], merged[2], summary.dtype
+                )
                 grad_q.index_add_(0, visit.queries, by_queries)
                 grad_keys.index_add_(0, visit.keys, torch.stack(by_keys, dim=1))
             for rows, earlier in returning:
@@ -105,27 +107,27 @@ class _Call:
         return self.axis.shift(x, steps, coming) if steps else Pending(x)
 
     def _visiting(
-        self, hop: Hop, visit: Visit, q: Tensor, keys: Tensor, lse: Tensor
+        self, hop: Hop, visit: Visit, q: Tensor, keys: Tensor, summary: Tensor
     ) -> tuple[Kernel, list[Tensor]]:
         mask = self.mask(visit.queries, hop.positions[visit.keys])
         q, keys = q.index_select(0, visit.queries), keys.index_select(0, visit.keys)
-        return self._prepared(visit.block, q, keys, mask, lse)
+        return self._prepared(visit.block, q, keys, mask, summary)
 
     @staticmethod
     def _prepared(
-        block: Block, q: Tensor, kv: Tensor, mask: Mask | None, lse: Tensor | None
+        block: Block, q: Tensor, kv: Tensor, mask: Mask | None, summary: Tensor | None
     ) -> tuple[Kernel, list[Tensor]]:
         kernel = kernel_for(q, block, mask is not None)
-        return kernel, kernel.prepare(q, kv[:, 0], kv[:, 1], mask, lse)
+        return kernel, kernel.prepare(q, kv[:, 0], kv[:, 1], mask, summary)
 
 
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, kv: Tensor, call: _Call) -> Tensor:
         ctx.call = call
-        out, lse = remembered("attention", lambda: call.forward(q, kv))
+        out, summary = remembered("attention", lambda: call.forward(q, kv))
         # A q that is a slice of the projections' output would keep all of that alive.
-        ctx.save_for_backward(q.contiguous(), kv, out, lse)
+        ctx.save_for_backward(q.contiguous(), kv, out, summary)
         return out
 
     @staticmethod

@@ -115,8 +115,8 @@ class _BareStack(nn.Module):
         like = next(module.value for module in self.modules() if isinstance(module, Weight))
         _, positions = tokens.held.coordinates(like.device)
         rates = torch.arange(self.features.start, self.features.stop, device=like.device).add(1).sqrt()
-        x = torch.outer(positions + 1.0, rates).sin_().to(like.dtype)
-        return (self.stack(x.requires_grad_(), tokens) * x.detach()).sum() * scale
+        x = torch.outer(positions + 1.0, rates).sin_().requires_grad_().to(like.dtype, copy=True)
+        return (self.stack(x, tokens) * x.detach()).sum() * scale
 
 
 class Stopwatch:

@@ -33,9 +33,9 @@ class ShardedState:
         keys = sorted(contents)  # ranks that share several buckets must come to them in one order
         axes = mesh.job.axes([holders for _, holders in keys])
         # A grid's gradients stay in buffers made once. Elsewhere they take the place of freed activations.
-        workspace = Workspace(mesh.device) if mesh.layout.tp_rows else None
+        self.workspace = Workspace(mesh.device) if mesh.layout.tp_rows else None
         self.buckets = [
-            Bucket(axis, contents[key], dtype, workspace) for key, axis in zip(keys, axes, strict=True)
+            Bucket(axis, contents[key], dtype, self.workspace) for key, axis in zip(keys, axes, strict=True)
         ]
         self._unit_buckets: dict[nn.Module, list[Bucket]] = {unit: [] for unit in units}
         for (index, _), bucket in zip(keys, self.buckets, strict=True):
