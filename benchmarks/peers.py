@@ -19,6 +19,8 @@ def training_step(contender: str, model_name: str, precision: str, lr: float):
         model_name, dtype=torch.float32, attn_implementation="eager" if variant == "eager" else "sdpa"
     )
     model.config.use_cache = False
+    if variant == "looped":
+        model.set_experts_implementation("eager")
     if variant == "checkpointed":
         model.gradient_checkpointing_enable()
     if name != "one process" and name not in _DEEPSPEED:

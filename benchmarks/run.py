@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import balancing
 import memory
 import traffic
 import variants
@@ -72,7 +73,7 @@ def main() -> None:
     parts = {name: partial(train, name) for name in WORKLOADS}
     parts |= {name: partial(variants.compare, name) for name in variants.COMPARISONS}
     parts |= {"partition": memory.partition, "capacity": memory.capacity}
-    parts |= {"traffic": traffic.count, "collectives": collectives}
+    parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}
     everything = list(parts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}")

@@ -69,6 +69,5 @@ def _mean_sent(folder: str, text: str, tokens: int) -> float:
     )
     (batch,) = model._micro_batches(random_documents(model.folder.architecture, tokens // 512, 512, 0), 0)
     before = job.traffic.sent
-    with model.state.reducing():
-        model.module(batch, 1.0).backward()
+    model._pipeline.train([batch], 1.0)
     return job.traffic.sent - before

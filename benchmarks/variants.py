@@ -37,7 +37,15 @@ def _recompute(layout: str) -> tuple[Variant, ...]:
     return tuple(Variant(mode, layout, {"recompute": mode}) for mode in ("none", "selective", "most", "full"))
 
 
+_SHARDING = (
+    Variant("dp=2", "dp=2"),
+    Variant("fsdp=2", "fsdp=2"),
+    Variant("pp=2, 8 micro-batches", "pp=2", {"micro_tokens": 1024}),
+    Variant("the same, --interleave 2", "pp=2", {"micro_tokens": 1024, "interleave": 2}),
+    Variant("dp=2, --lora-rank 16", "dp=2", {"lora_rank": 16}),
+)
 COMPARISONS = {
+    "sharding": Comparison("small Llama, 16 x 512 tokens", SMALL_LLAMA, 16, 512, 3, _SHARDING),
     "grid": Comparison(
         "bert-base, 8 x 256 tokens, four ranks",
         BERT_BASE,

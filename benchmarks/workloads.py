@@ -21,6 +21,13 @@ SMALL_LLAMA = {
     "vocab_size": 8192,
     "max_position_embeddings": 8192,
 }
+SMALL_MIXTURE = SMALL_LLAMA | {
+    "model_type": "mixtral",
+    "intermediate_size": 704,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "router_aux_loss_coef": 0.0,
+}
 PEERS = (
     "one process",
     "one process, compiled",
@@ -35,6 +42,15 @@ PEERS = (
 CHAT_PEERS = ("one process", "one process, unpadded", "DDP", "DDP, unpadded", "DDP, compiled", "AutoTP")
 # With dropout, PyTorch's CPU attention is not fused, so the eager one may be the faster.
 BERT_PEERS = ("one process", "one process, compiled", "DDP", "DDP, eager", "DDP, compiled", "FSDP2", "ZeRO-1")
+# Transformers multiplies experts as one grouped product by default, and in a loop if asked.
+MIXTURE_PEERS = (
+    "one process",
+    "one process, looped",
+    "one process, compiled",
+    "DDP",
+    "DDP, looped",
+    "DDP, compiled",
+)
 LONG_PEERS = ("one process", "one process, compiled", "Ulysses", "AutoTP", "DTensor TP")
 
 Job = tuple[str, list]  # a model, and steps of documents, each as its ids and labels
@@ -104,6 +120,21 @@ WORKLOADS = {
     "C": Workload("SmolLM2-135M-Instruct, 8 chats a step, bf16", _chat_job, CHAT_PEERS, 6),
     "D": Workload(
         "small Llama, 1 x 8,192 tokens, bf16", _LONG, LONG_PEERS, 3, 1, layouts=("cp=2", "ulysses=2", "tp=2")
+    ),
+    "MoE": Workload(
+        "small mixture of experts, 4 x 512 tokens, bf16",
+        partial(random_job, SMALL_MIXTURE, 4, 512),
+        MIXTURE_PEERS,
+        8,
+        layouts=("ep=2", "dp=2", "tp=2"),
+    ),
+    "FSDP": Workload(
+        "small Llama, 16 x 512 tokens, bf16",
+        partial(random_job, SMALL_LLAMA, 16, 512),
+        ("FSDP2",),
+        3,
+        1,
+        layouts=("fsdp=2",),
     ),
     "BERT": Workload("bert-base, 8 x 256 tokens, dropout on, bf16", _bert_job, BERT_PEERS, 4, 2),
 }

@@ -26,6 +26,14 @@ FAMILIES = {
     "mistral": {"sliding_window": 5, "num_attention_heads": 9, "num_key_value_heads": 3},
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {"attention_bias": True, "num_attention_heads": 5, "num_key_value_heads": 1},
+    "mixtral": {"num_local_experts": 5, "router_aux_loss_coef": 0.0, "sliding_window": 9},
+    "qwen3_moe": {
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 11,
+        "mlp_only_layers": [0],
+        "router_aux_loss_coef": 0.0,
+    },
     "gpt2": {"bos_token_id": 0, "eos_token_id": 1},
     "bert": {"pad_token_id": 2},
 }
@@ -83,6 +91,7 @@ def make_documents(lengths=(1, 13, 17, 3, 29, 8), seed=0, vocabulary=VOCABULARY)
 
 def load_reference(folder, dtype=torch.float64, **options):
     kind = _model_class(AutoConfig.from_pretrained(folder))
+    options = {"experts_implementation": "eager"} | options  # the grouped product has no fp64
     model, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     spare = ("bert.pooler.", "cls.seq_relationship.")
     report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not key.startswith(spare)]
@@ -107,8 +116,25 @@ def reference_step(folder, documents, dtype=torch.float64):
 def step_of(model, documents):
     loss = reference_loss(model, documents)
     loss.backward()
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    gradients = as_stored(model, {name: p.grad for name, p in model.named_parameters() if p.grad is not None})
     return loss.item(), torch.cat([g.flatten() for g in gradients.values()]).double().norm().item(), gradients
+
+
+def as_stored(model, tensors):
+    """Transformers holds a layer's experts in two stacks, and stores them one by one."""
+    is_mixtral, stored = model.config.model_type == "mixtral", {}
+    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    for name, tensor in tensors.items():
+        name = name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name
+        if tensor.dim() < 3:
+            stored[name] = tensor
+            continue
+        prefix, kind = name.rsplit(".", 1)
+        parts = [down] if kind == "down_proj" else [gate, up]
+        for expert, matrix in enumerate(tensor):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                stored[f"{prefix}.{expert}.{part}.weight"] = rows
+    return stored
 
 
 def assert_tensors_match(actual, expected, tolerance):

@@ -22,6 +22,26 @@ def step(mesh, folder, documents, precision="fp64", **options):
     return loss, isoshard.Optimizer(model, lr=0).step(), gradients
 
 
+def second_step(mesh, folder, documents, export=None, **options):
+    """As ``step``, after one step of LoRA's training."""
+    model = isoshard.Model(folder, mesh, precision="fp64", **options)
+    optimizer = isoshard.Optimizer(model, lr=1.0, kind="sgd")
+    model.backward(documents)
+    optimizer.step()
+    if export:
+        model.export(export / "model")
+        model.export_adapter(export / "adapter")
+    loss, gradients = model.backward(documents), dict(model.gradients())
+    return loss, optimizer.step(), gradients
+
+
+def balancing_step(mesh, folder, documents, **options):
+    model = isoshard.Model(folder, mesh, precision="fp64", **options)
+    model.backward(documents[::-1])
+    model.evaluate(documents)
+    return model.backward(documents), model.aux_loss, dict(model.gradients()), model.expert_tokens
+
+
 def train(mesh, folder, steps, optimizer_options, precision="fp64", export=None, **options):
     """The losses and norms, the final weights, and this rank's own copy of each box."""
     model = isoshard.Model(folder, mesh, precision=precision, **options)
@@ -35,7 +55,7 @@ def train(mesh, folder, steps, optimizer_options, precision="fp64", export=None,
 def held_boxes(model):
     held = {}
     for weight in model.module.modules():
-        if getattr(weight, "boxes", None):
+        if getattr(weight, "boxes", None) and weight.value.untyped_storage().nbytes():
             parts = weight.value.detach().split([box.shape[0] for box in weight.boxes])
             held |= {
                 (box.name, box.region): part.clone() for box, part in zip(weight.boxes, parts, strict=True)

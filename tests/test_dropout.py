@@ -138,7 +138,7 @@ def test_random_weights_have_transformers_scales_and_no_two_are_alike(on_ranks, 
 
 def test_no_rank_builds_more_than_its_part_of_a_random_weight(on_ranks, tmp_path):
     def made(mesh, folder):
-        with mock.patch("isoshard.training.model.fill_normal_", side_effect=lambda out, *_: out) as fill:
+        with mock.patch("isoshard.model.initial.fill_normal_", side_effect=lambda out, *_: out) as fill:
             shapes = isoshard.Model(folder, mesh).state.shapes
         return sum(call.args[0].numel() for call in fill.call_args_list), shapes
 

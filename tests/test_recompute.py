@@ -156,22 +156,19 @@ def test_gradients_with_dropout_equal_those_without_recompute(on_ranks, plain, l
     ],
 )
 def test_each_mode_computes_again_what_it_says(on_ranks, tmp_path, mode, tile, products, attentions):
-    """The last product is never computed again, since no gradient needs its result."""
+    """The last product is never computed again, since no gradient needs its result. The head adds one."""
     from isoshard.kernels.attention_tiles import Tiles
-    from isoshard.parallel.weights import Weight
+    from isoshard.kernels.products import matmul
 
     folder, calls = ModelFolder.open(make_model(tmp_path, num_hidden_layers=1)), Counter()
     forward = Tiles.forward
     with (
         mock.patch("isoshard.parallel.segments.TILE_TOKENS", tile),
-        mock.patch("isoshard.parallel.tensor1d.matmul", lambda a, b: calls.update(["product"]) or a @ b),
-        mock.patch.object(
-            Weight, "add_product", lambda weight, *_: calls.update(["product"] * (weight.shape[0] != 97))
-        ),
+        mock.patch("isoshard.kernels.grouped.matmul", lambda *a: calls.update(["product"]) or matmul(*a)),
         mock.patch.object(Tiles, "forward", lambda *a, **k: calls.update(["attention"]) or forward(*a, **k)),
     ):
         on_ranks(ranks.step, "dp=1", folder, DOCUMENTS, recompute=mode)
-    assert calls == {"product": products, "attention": attentions}
+    assert calls == {"product": products + 1, "attention": attentions}
 
 
 def test_saved_inputs_wait_in_one_buffer(on_ranks, tmp_path):

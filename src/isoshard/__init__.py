@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from isoshard.mesh.launch import run
     from isoshard.mesh.mesh import Mesh
     from isoshard.parallel import summa
+    from isoshard.parallel.balance import balance
     from isoshard.parallel.context import Context
     from isoshard.parallel.recompute import recompute
     from isoshard.training.model import Model
@@ -28,6 +29,7 @@ __all__ = [
     "Model",
     "Optimizer",
     "RunError",
+    "balance",
     "collectives",
     "load_data",
     "recompute",
@@ -44,6 +46,7 @@ _HOMES = {
     "Mesh": "mesh.mesh",
     "Model": "training.model",
     "Optimizer": "training.optimizer",
+    "balance": "parallel.balance",
     "load_data": "data.cache",
     "recompute": "parallel.recompute",
     "run": "mesh.launch",

@@ -94,16 +94,6 @@ def ring_shift(x: Tensor, axis: Axis, *, sizes: Sequence[int] | None = None) -> 
     return _pair(x, axis, lambda x: _shift(x, axis, 1, coming), lambda grad: _shift(grad, axis, -1, own))
 
 
-def exchange(x: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
-    """Forward: ``sent[r]`` rows to each rank r, and ``received[r]`` from it. Backward: the reverse."""
-    return _pair(
-        x,
-        axis,
-        lambda x: axis.exchange(x, sent, received).wait(),
-        lambda grad: axis.exchange(grad, received, sent).wait(),
-    )
-
-
 class _Adjoints(torch.autograd.Function):
     """Two linear maps, each the other's gradient."""
 

@@ -52,6 +52,17 @@ Recompute = Annotated[
 Offload = Annotated[
     bool, Option("--offload", help="Keep saved inputs in host memory. Implies --recompute full unless given.")
 ]
+ShardWeights = Annotated[
+    bool, Option("--shard-weights", help="Split weights and gradients over all that share them, except dp.")
+]
+OffloadOptimizer = Annotated[
+    bool, Option("--offload-optimizer", help="Keep master weights and optimizer state in host memory.")
+]
+Interleave = Annotated[int, Option(help="Under pp, the stages on each rank.")]
+LoraRank = Annotated[int | None, Option(help="Freeze the model and train adapters of this rank.")]
+LoraAlpha = Annotated[
+    float | None, Option(help="Adapters are scaled by this over the rank. Default: the rank.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 
 
@@ -77,8 +88,13 @@ def train(
     weight_decay: Annotated[float, Option(help="Norms and biases never decay.")] = 0.0,
     clip: Annotated[float, Option(help="Largest global gradient norm; 0 turns clipping off.")] = 1.0,
     no_sequence_parallel: NoSequenceParallel = False,
+    shard_weights: ShardWeights = False,
+    interleave: Interleave = 1,
     recompute: Recompute = None,
     offload: Offload = False,
+    offload_optimizer: OffloadOptimizer = False,
+    lora_rank: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
     init: Init = "stored",
     seed: Seed = 0,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Take the documents in file order.")] = False,
@@ -102,6 +118,8 @@ def evaluate(
     micro_tokens: MicroTokens = None,
     seq_len: SeqLen = None,
     no_sequence_parallel: NoSequenceParallel = False,
+    shard_weights: ShardWeights = False,
+    interleave: Interleave = 1,
     init: Init = "stored",
     seed: Seed = 0,
     as_json: Json = False,
@@ -131,8 +149,13 @@ def bench(
         bool, Option("--layers-only", help="Leave out the embedding and the head.")
     ] = False,
     no_sequence_parallel: NoSequenceParallel = False,
+    shard_weights: ShardWeights = False,
+    interleave: Interleave = 1,
     recompute: Recompute = None,
     offload: Offload = False,
+    offload_optimizer: OffloadOptimizer = False,
+    lora_rank: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
     init: Annotated[options.Init, Option(help="stored loads the model's weights.")] = "random",
     seed: Seed = 0,
     as_json: Json = False,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-Kind = Literal["product", "attention"]
+Kind = Literal["product", "attention", "routing"]
 Results = tuple[Tensor, ...]
 
 

@@ -13,34 +13,34 @@ from torch.nn.functional import layer_norm
 from isoshard.kernels.precision import wide
 
 
-class Rows(NamedTuple):
-    """Rows of ``width`` features. ``complete`` turns sums over the local ones into sums over all."""
+class Width(NamedTuple):
+    """Rows of ``total`` features. ``complete`` turns sums over the local ones into sums over all."""
 
-    width: int
+    total: int
     complete: Callable[[Tensor], Tensor] | None = None
 
     def mean(self, local_sums: Tensor) -> Tensor:
-        return (local_sums if self.complete is None else self.complete(local_sums)) / self.width
+        return (local_sums if self.complete is None else self.complete(local_sums)) / self.total
 
 
-def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rows: Rows) -> Tensor:
+def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width) -> Tensor:
     """Layer norm if there is a ``bias``, and otherwise RMS norm."""
-    if bias is None or rows.complete is not None:
-        return _Norm.apply(x, weight, bias, eps, rows)
+    if bias is None or width.complete is not None:
+        return _Norm.apply(x, weight, bias, eps, width)
     # On a CPU, PyTorch sums the weights' gradients in the weights' dtype.
     dtype = wide(x.dtype) if x.is_cpu else x.dtype
-    return layer_norm(x, [rows.width], weight.to(dtype), bias.to(dtype), eps)
+    return layer_norm(x, [width.total], weight.to(dtype), bias.to(dtype), eps)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rows: Rows) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width) -> Tensor:
         exact, mean = x.to(wide(x.dtype)), None
         if bias is not None:
-            mean = rows.mean(exact.sum(dim=-1, keepdim=True))
+            mean = width.mean(exact.sum(dim=-1, keepdim=True))
             exact = exact - mean
-        scale = rows.mean(torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_()).add_(eps).rsqrt_()
-        ctx.rows = rows
+        scale = width.mean(torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_()).add_(eps).rsqrt_()
+        ctx.width = width
         ctx.save_for_backward(x, weight, scale, mean)
         out = (exact * scale).mul_(weight.to(exact.dtype))
         return (out if bias is None else out.add_(bias.to(exact.dtype))).to(x.dtype)
@@ -54,7 +54,7 @@ class _Norm(torch.autograd.Function):
         scaled = grad * scale
         products = scaled * exact
         sums = [products @ gain] if mean is None else [products @ gain, scaled @ gain]
-        means = ctx.rows.mean(torch.stack(sums)).unsqueeze(-1)
+        means = ctx.width.mean(torch.stack(sums)).unsqueeze(-1)
         grad_x = scaled.mul_(gain).addcmul_(exact, means[0] * scale.square(), value=-1)
         grad_bias = None
         if mean is not None:

@@ -109,6 +109,18 @@ class Axis:
         out = x if out is None else out
         return Pending(out, self.transport.reduce(out.view(-1), _flat(x), root))
 
+    def send(self, x: Tensor, rank: int) -> Pending:
+        if self.transport is None or not x.numel():
+            return Pending(x)
+        self.traffic.sent += x.nbytes
+        return Pending(x, self.transport.send(_flat(x), rank))
+
+    def receive(self, out: Tensor, rank: int) -> Pending:
+        """Fill ``out``, which is contiguous, with the next tensor that ``rank`` sends."""
+        if self.transport is None or not out.numel():
+            return Pending(out)
+        return Pending(out, self.transport.receive(out.view(-1), rank))
+
     def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         """Every rank's ``values``, of which each must bring as many. Waits for the device."""
         if self.transport is None:

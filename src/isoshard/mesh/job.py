@@ -1,7 +1,7 @@
 """One process's membership of a job: its device, and the process groups made so far."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -21,9 +21,10 @@ class Job:
         self.device, self.rank, self.size = device, rank, size
         self.traffic = Traffic()
         self._axes: dict[tuple[int, ...], Axis] = {(rank,): Axis(0, 1, (rank,), device)}
+        self._links: dict[tuple[int, ...], Axis] = {}
         self._machines = self.gather_objects(os.environ.get("GROUP_RANK"))
         if size > 1:
-            self._adopt(tuple(range(size)), dist.group.WORLD)
+            self._axes[tuple(range(size))] = self._axis(tuple(range(size)), dist.group.WORLD)
         if device.type == "cpu":
             keep_freed_memory()
 
@@ -50,25 +51,38 @@ class Job:
 
     def axes(self, wanted: Sequence[tuple[int, ...]]) -> list[Axis]:
         """An axis for each ascending tuple of ranks, this one among them. All ranks call together."""
-        missing = {ranks for ranks in wanted if ranks not in self._axes}
-        self._make_groups(set().union(*self.gather_objects(missing)))
+        for ranks in self._all_missing(wanted, self._axes):
+            if axis := self._new_axis(ranks):
+                self._axes[ranks] = axis
         return [self._axes[ranks] for ranks in wanted]
 
-    def _make_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
-        # PyTorch wants every rank to take part in making every group, in the same order.
-        for ranks in sorted(groups):
-            machines = {self._machines[rank] for rank in ranks}
-            one_machine = len(machines) == 1 and None not in machines
-            group = dist.new_group(list(ranks), backend=_backend(self.device, one_machine))
-            if self.rank in ranks:
-                self._adopt(ranks, group)
+    def links(self, purpose: int, pairs: Sequence[tuple[int, int]]) -> list[Axis]:
+        """For each sender and receiver, an axis that only this ``purpose`` uses. All ranks call together."""
+        wanted = [(purpose, *pair) for pair in pairs]
+        for key in self._all_missing(wanted, self._links):
+            if link := self._new_axis(tuple(sorted(key[1:]))):
+                self._links[key] = link
+                # NCCL connects at the first message and blocks until then, so all do that in this order.
+                first = link.send if self.rank == key[1] else link.receive
+                first(torch.zeros(1, device=self.device), 1 - link.rank).wait()
+        return [self._links[key] for key in wanted]
 
-    def _adopt(self, ranks: tuple[int, ...], group: Any) -> None:
+    def _all_missing(
+        self, wanted: Sequence[tuple[int, ...]], made: Container[object]
+    ) -> list[tuple[int, ...]]:
+        # PyTorch wants every rank to take part in making every group, in the same order.
+        return sorted(set().union(*self.gather_objects({key for key in wanted if key not in made})))
+
+    def _new_axis(self, ranks: tuple[int, ...]) -> Axis | None:
+        machines = {self._machines[rank] for rank in ranks}
+        one_machine = len(machines) == 1 and None not in machines
+        group = dist.new_group(list(ranks), backend=_backend(self.device, one_machine))
+        return self._axis(ranks, group) if self.rank in ranks else None
+
+    def _axis(self, ranks: tuple[int, ...], group: Any) -> Axis:
         shared = isinstance(group, shm_group.SharedMemoryGroup)
         transport = group.transport if shared else GroupTransport(group)
-        self._axes[ranks] = Axis(
-            ranks.index(self.rank), len(ranks), ranks, self.device, group, transport, self.traffic
-        )
+        return Axis(ranks.index(self.rank), len(ranks), ranks, self.device, group, transport, self.traffic)
 
 
 def leave() -> None:

@@ -8,8 +8,6 @@ from isoshard.mesh.job import Job
 from isoshard.mesh.layout import AXES, Layout
 from isoshard.mesh.workspace import Workspace
 
-REPLICA_AXES = ("ulysses", "cp", "dp")  # along these, ranks hold the same weights and other tokens
-
 
 class Grid(NamedTuple):
     """This rank's ``row`` and ``column`` of the tensor ranks, as axes, and its buffers for panels."""
@@ -33,8 +31,8 @@ class Mesh:
         lines = [tuple(range(job.size)), *(layout.peers(job.rank, axis) for axis in AXES)]
         self.world, self.tp, self.ulysses, self.cp, self.ep, self.fsdp, self.dp, self.pp = job.axes(lines)
         # A grid's rows hold different tokens, so they pass keys and values round as ``cp`` ranks do.
-        joint = ("columns",), ("rows",), ("rows", "cp"), REPLICA_AXES
-        row, column, self.ring, self.replicas = job.axes([layout.peers(job.rank, *axes) for axes in joint])
+        joint = ("columns",), ("rows",), ("rows", "cp"), ("ulysses", "cp")
+        row, column, self.ring, self.context = job.axes([layout.peers(job.rank, *axes) for axes in joint])
         self.grid = Grid(row, column, Workspace(self.device))
 
     def __repr__(self) -> str:

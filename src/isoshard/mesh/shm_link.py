@@ -40,11 +40,11 @@ class Link:
 
         sockets = _connect(store, rank, len(ranks))
         self.memory = torch.frombuffer(_share_memory(sockets, rank, size), dtype=torch.uint8)
-        self._peers = []
+        self._peers = {}
         for member, connection in sorted(sockets.items()):
             poller = select.poll()
             poller.register(connection, select.POLLIN)
-            self._peers.append((ranks[member], connection, poller))
+            self._peers[member] = ranks[member], connection, poller
 
         self.meet(make_note("connect"))
         if rank == 0:
@@ -54,34 +54,58 @@ class Link:
         """Wait until every member has come with the same call. True if any needs another round."""
         more = note[-1]
         try:
-            for peer, connection, _ in self._peers:  # noqa: B007 (the handler names the peer)
+            for peer, connection, _ in self._peers.values():  # noqa: B007 (the handler names the peer)
                 connection.sendall(note)
-            for peer, connection, poller in self._peers:
-                if not poller.poll(0) and not self._wait(poller):
-                    raise RunError(
-                        f"rank {self._name} waited {self._timeout} for rank {peer} in {_call(note)}"
-                    )
+            for peer, connection, poller in self._peers.values():
+                if not poller.poll(0):
+                    self._wait(poller, peer, note)
                 reply = connection.recv(_NOTE_BYTES, socket.MSG_WAITALL)
                 if reply != note:
                     self._check(note, reply, peer)
                     more |= reply[-1]
         except ConnectionError:
-            raise PeerLostError(
-                f"rank {peer} ended while rank {self._name} waited for it in {_call(note)}"
-            ) from None
+            raise self._lost(peer, note) from None
         return bool(more)
 
+    def post(self, member: int, note: bytes, data: memoryview) -> None:
+        """Leave ``data`` for one member, in memory of its own, and go on."""
+        peer, connection, _ = self._peers[member]
+        with open(_nameless_file(), "wb") as file:
+            file.write(data)
+            file.flush()
+            try:
+                socket.send_fds(connection, [note], [file.fileno()])
+            except ConnectionError:
+                raise self._lost(peer, note) from None
+
+    def collect(self, member: int, note: bytes, data: memoryview) -> None:
+        """Fill ``data`` with the next that ``member`` posts."""
+        peer, connection, poller = self._peers[member]
+        self._wait(poller, peer, note)
+        try:
+            reply, descriptors, _, _ = socket.recv_fds(connection, _NOTE_BYTES, 1)
+            self._check(note, reply, peer)
+        except ConnectionError:
+            raise self._lost(peer, note) from None
+        with open(descriptors[0], "rb") as file:
+            file.seek(0)
+            file.readinto(data)
+
     def close(self) -> None:
-        for _, connection, _ in self._peers:
+        for _, connection, _ in self._peers.values():
             connection.close()
 
-    def _wait(self, poller: "select.poll") -> bool:
+    def _lost(self, peer: int, note: bytes) -> PeerLostError:
+        return PeerLostError(f"rank {peer} ended while rank {self._name} waited for it in {_call(note)}")
+
+    def _wait(self, poller: "select.poll", peer: int, note: bytes) -> None:
         deadline = time.perf_counter() + self._spin_seconds
         while time.perf_counter() < deadline:
             if poller.poll(0):
-                return True
+                return
             os.sched_yield()
-        return bool(poller.poll(self._timeout.total_seconds() * 1000))
+        if not poller.poll(self._timeout.total_seconds() * 1000):
+            raise RunError(f"rank {self._name} waited {self._timeout} for rank {peer} in {_call(note)}")
 
     def _check(self, note: bytes, reply: bytes, peer: int) -> None:
         if not reply:

@@ -100,6 +100,14 @@ class SharedMemoryTransport:
     def reduce(self, out: Tensor, x: Tensor, root: int) -> Sequence[Work]:
         return self.reduce_scatter(out if self.rank == root else out[:0], x, self._only(root, len(x)))
 
+    def send(self, x: Tensor, member: int) -> Sequence[Work]:
+        self._link.post(member, _note("send", x.dtype, len(x)), _bytes(x))
+        return ()
+
+    def receive(self, out: Tensor, member: int) -> Sequence[Work]:
+        self._link.collect(member, _note("send", out.dtype, len(out)), _bytes(out))
+        return ()
+
     def barrier(self) -> None:
         self._link.meet(make_note("barrier"))
 

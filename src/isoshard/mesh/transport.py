@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -32,6 +33,11 @@ class Transport(Protocol):
 
     def reduce(self, out: Tensor, x: Tensor, root: int) -> Sequence[Work]: ...
 
+    def send(self, x: Tensor, member: int) -> Sequence[Work]:
+        """Does not wait for the receiver."""
+
+    def receive(self, out: Tensor, member: int) -> Sequence[Work]: ...
+
 
 class GroupTransport:
     """A transport over one of PyTorch's own process groups."""
@@ -60,10 +66,22 @@ class GroupTransport:
         return [self._group.reduce_scatter([out], [list(x.split(counts))])]
 
     def all_to_all(self, out: Tensor, x: Tensor, received: list[int], sent: list[int]) -> Sequence[Work]:
-        return [self._group.alltoall_base(out, x, received, sent)]
+        # As bytes, since the libraries do not know every dtype.
+        received, sent = ([count * x.itemsize for count in counts] for counts in (received, sent))
+        return [self._group.alltoall_base(_bytes(out), _bytes(x), received, sent)]
 
     def broadcast(self, x: Tensor, root: int) -> Sequence[Work]:
         return [self._group.broadcast(x, root)]
 
     def reduce(self, out: Tensor, x: Tensor, root: int) -> Sequence[Work]:
         return [self._group.reduce(out.copy_(x), root)]
+
+    def send(self, x: Tensor, member: int) -> Sequence[Work]:
+        return [self._group.send([x], member, 0)]
+
+    def receive(self, out: Tensor, member: int) -> Sequence[Work]:
+        return [self._group.recv([out], member, 0)]
+
+
+def _bytes(flat: Tensor) -> Tensor:
+    return flat.detach().as_strided(flat.shape, (1,)).view(torch.uint8)

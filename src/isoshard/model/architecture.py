@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from isoshard.kernels.activation import Activation
 from isoshard.kernels.block import Reach
+from isoshard.parallel.experts import Routing
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Names:
     gate: str = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"  # followed by an expert's number and then by its gate, up or down projection
+    expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     # These are patterns of whole names.
     transposed: str = ""  # matrices stored as [inputs, outputs]
@@ -45,6 +49,12 @@ class Names:
 class Rotary(NamedTuple):
     frequencies: tuple[float, ...]
     scale: float  # on the cosines and sines
+
+
+class Mixture(NamedTuple):
+    routing: Routing
+    units: int  # in each expert
+    layers: tuple[int, ...]  # that have experts in place of the MLP
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class Architecture:
     init_std: float
     tied: bool
     rotary: Rotary | None = None
+    mixture: Mixture | None = None
     token_types: int = 0
     padding_id: int | None = None  # as in Transformers, its embedding is not trained as an input
     residual_init_scale: float = 1.0  # on ``init_std``, for the last product of each block
@@ -85,6 +96,13 @@ class Architecture:
     def reaches(self) -> tuple[Reach, ...]:
         """One for each layer."""
         return tuple(Reach.of(self.causal, window) for window in self.windows)
+
+    def mixture_in(self, layer: int) -> Mixture | None:
+        return self.mixture if self.mixture and layer in self.mixture.layers else None
+
+    @property
+    def has_balancing_loss(self) -> bool:
+        return bool(self.mixture and self.mixture.routing.balancing)
 
     @property
     def is_gated(self) -> bool:

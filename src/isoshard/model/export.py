@@ -5,7 +5,8 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -25,14 +26,21 @@ def write_folder(
 
     The source's spare tensors go along. ``out`` appears whole or not at all.
     """
+    with appearing_whole(out) as folder:
+        for file in source.description_files():
+            copy = folder / file.relative_to(source.path)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+        _write_weights(folder, source, shapes, tensor_of)
+
+
+@contextmanager
+def appearing_whole(out: Path) -> Iterator[Path]:
+    """A folder to fill, which then becomes ``out``."""
     partial = out.with_name(f".{out.name}-{uuid.uuid4().hex[:8]}.partial")
     partial.mkdir(parents=True)
     try:
-        for file in source.description_files():
-            copy = partial / file.relative_to(source.path)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-        _write_weights(partial, source, shapes, tensor_of)
+        yield partial
         partial.rename(out)
     except BaseException:
         shutil.rmtree(partial)

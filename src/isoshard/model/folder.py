@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -36,17 +36,23 @@ class Stored:
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    within: tuple[int, int] | None = None  # the expert and first row, if the file stacks all experts
 
     def read(self, region: Region = ()) -> Tensor:
+        index: tuple[int | slice, ...] = as_slices(region)
+        if self.within is not None:
+            (expert, first), rows = self.within, region[0] if region else range(self.shape[0])
+            index = (expert, slice(first + rows.start, first + rows.stop), *index[1:])
         # Opened anew each time, so that the pages read do not pile up in this process.
         with _open(self.file) as file:
-            return file.get_slice(self.key)[(*as_slices(region), ...)]
+            return file.get_slice(self.key)[(*index, ...)]
 
 
 @dataclass(frozen=True)
 class ModelFolder:
     """``stored`` is None when the weights are to be ignored."""
 
+    name: str  # on the hub, or else the path
     path: Path
     architecture: Architecture
     config_dtype: torch.dtype
@@ -58,14 +64,15 @@ class ModelFolder:
         """``model`` is a folder, or the name of a model on the Hugging Face hub."""
         is_local = Path(model).is_dir()
         path = Path(model).resolve() if is_local else _download(str(model), *_DESCRIPTION)
+        name = str(path if is_local else model)
         architecture, dtype = read_config(path / "config.json")
         mask_tokens = None if architecture.causal else read_mask_tokens(path, architecture.vocabulary)
         if not with_weights:
-            return cls(path, architecture, dtype, None, mask_tokens)
+            return cls(name, path, architecture, dtype, None, mask_tokens)
         if not is_local:  # only now that we know we can train it
             path = _download(str(model), *_DESCRIPTION, "model*.safetensors", WEIGHTS_INDEX, is_large=True)
         stored = _resolve_tying(_list_tensors(path, architecture.names), architecture)
-        return cls(path, architecture, dtype, stored, mask_tokens)
+        return cls(name, path, architecture, dtype, stored, mask_tokens)
 
     def read(self, name: str, region: Region) -> Tensor:
         """Part of a stored tensor. A matrix is ``[outputs, inputs]``, however the file has it."""
@@ -151,15 +158,31 @@ def _list_tensors(path: Path, names: Names) -> dict[str, Stored]:
                     )
                 found.append(Stored(file, key, tuple(tensor.get_shape()), DTYPES[tensor.get_dtype()]))
     is_bare = not any(tensor.key.startswith(f"{names.base}.") for tensor in found)
-    stored = {}
+    stored: dict[str, Stored] = {}
     for tensor in found:
         name = (
             f"{names.base}.{tensor.key}" if is_bare and not tensor.key.startswith(names.head) else tensor.key
         )
         for old, new in names.old_endings:
             name = name.removesuffix(old) + new if name.endswith(old) else name
-        stored[name] = tensor
+        stored |= _unstacked(name, tensor, names)
     return stored
+
+
+def _unstacked(name: str, tensor: Stored, names: Names) -> dict[str, Stored]:
+    """Transformers can save a layer's experts as it holds them, in two stacks."""
+    match = re.fullmatch(r"(.*\.)mlp\.experts\.(gate_up|down)_proj", name)
+    if match is None or len(tensor.shape) != 3:
+        return {name: tensor}
+    parts = names.expert_projections[:2] if match[2] == "gate_up" else names.expert_projections[2:]
+    rows = tensor.shape[1] // len(parts)
+    return {
+        f"{match[1]}{names.experts}.{expert}.{part}.weight": replace(
+            tensor, shape=(rows, tensor.shape[2]), within=(expert, number * rows)
+        )
+        for expert in range(tensor.shape[0])
+        for number, part in enumerate(parts)
+    }
 
 
 def _weight_files(path: Path) -> list[Path]:

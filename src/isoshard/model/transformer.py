@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from isoshard.kernels.activation import ACTIVATIONS
 from isoshard.kernels.memo import unread_by_backward
 from isoshard.kernels.rotary import Rotation
-from isoshard.model.architecture import Architecture
+from isoshard.model.architecture import Architecture, Mixture
 from isoshard.parallel.attention import Attend, split_heads
-from isoshard.parallel.layers import Dropout, Embedding, Head, Linear, Norm, Table
+from isoshard.parallel.experts import Experts, Router
+from isoshard.parallel.layers import Dropout, Embedding, Head, Linear, Norm, Table, Targets
+from isoshard.parallel.lora import Lora
 from isoshard.parallel.segments import Segments
 from isoshard.parallel.tensor import Hidden, TensorLayout, Whole
 from isoshard.parallel.tokens import Tokens
@@ -24,23 +26,49 @@ Rotate = Callable[[Tensor], Tensor]
 class Seams:
     layout: TensorLayout
     attend: Attend
+    experts: Experts
     segments: Segments
+    targets: Targets
+    lora: Lora | None
 
 
-class Transformer(nn.Module):
-    def __init__(self, arch: Architecture, seams: Seams) -> None:
+class Stage(nn.Module):
+    """Consecutive ``layers``, after the embedding if they are the first and before the head if the last."""
+
+    def __init__(self, arch: Architecture, seams: Seams, layers: range) -> None:
         super().__init__()
-        self.input = Input(arch, seams.layout)
-        self.stack = Stack(arch, seams)
-        self.output = Output(arch, seams.layout, self.input.words.weight if arch.tied else None)
+        self.arch, self.seams = arch, seams
+        self.is_first, self.is_last = layers.start == 0, layers.stop == arch.layers
+        self.input = self.make_input() if self.is_first else None
+        self.layers = nn.ModuleList(Layer(arch, seams, index) for index in layers)
+        self.output = self.make_output() if self.is_last else None
+
+    def make_input(self) -> nn.Module:
+        unit = Input(self.arch, self.seams.layout)
+        if self.arch.tied and not self.is_last:
+            unit.words.weight.scope = "ends"
+        return unit
+
+    def make_output(self) -> nn.Module:
+        tied = self.input.words.weight if isinstance(self.input, Input) and self.arch.tied else None
+        unit = Output(self.arch, self.seams, tied)
+        if self.arch.tied and not self.is_first:
+            unit.head.weight.scope = "ends"
+        return unit
 
     def units(self) -> list[nn.Module]:
         """The parts whose weights are stored and reduced together, in the order that they run."""
-        return [self.input, *self.stack.layers, self.output]
+        return [unit for unit in (self.input, *self.layers, self.output) if unit is not None]
 
-    def forward(self, tokens: Tokens, scale: float) -> Tensor:
-        """``scale`` times the summed loss of the targets."""
-        return self.output(self.stack(self.input(tokens), tokens), tokens, scale)
+    def forward(self, x: Tensor | None, tokens: Tokens, scale: float) -> Tensor:
+        """The hidden activations or, from the last stage, ``scale`` times the targets' summed loss."""
+        x = x if self.input is None else self.input(tokens)
+        assert x is not None
+        rotate = Rotation(tokens.positions, *self.arch.rotary, x.dtype) if self.arch.rotary else nn.Identity()
+        self.seams.segments.rewind(len(self.layers), x)
+        for layer in self.layers:
+            x = layer(x, tokens, rotate)
+        return x if self.output is None else self.output(x, tokens, scale)
 
 
 class Input(nn.Module):
@@ -65,33 +93,23 @@ class Input(nn.Module):
         return self.dropout(self.norm(x), tokens)
 
 
-class Stack(nn.Module):
-    def __init__(self, arch: Architecture, seams: Seams) -> None:
-        super().__init__()
-        self.rotary, self.segments = arch.rotary, seams.segments
-        self.layers = nn.ModuleList(Layer(arch, seams, index) for index in range(arch.layers))
-
-    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        rotate = Rotation(tokens.positions, *self.rotary, x.dtype) if self.rotary else nn.Identity()
-        self.segments.rewind(len(self.layers), x)
-        for layer in self.layers:
-            x = layer(x, tokens, rotate)
-        return x
-
-
 class Layer(nn.Module):
     def __init__(self, arch: Architecture, seams: Seams, index: int) -> None:
         super().__init__()
         names, layout, at = arch.names, seams.layout, f"{arch.names.layer}.{index}."
         self.segments = seams.segments
         self.attention = Residual(arch, layout, at + names.attention_norm, Attention(arch, seams, at, index))
-        self.mlp = Residual(arch, layout, at + names.mlp_norm, MLP(arch, layout, at))
+        self.mixture = arch.mixture_in(index)
+        mlp = MixtureOfExperts(arch, seams, at, self.mixture) if self.mixture else MLP(arch, seams, at)
+        self.mlp = Residual(arch, layout, at + names.mlp_norm, mlp)
 
     def forward(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
         return self.segments.run(self._blocks, x, tokens, rotate)
 
     def _blocks(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
-        return self.segments.finish_in_tiles(self.mlp, self.attention(x, tokens, rotate), tokens)
+        x = self.attention(x, tokens, rotate)
+        # Routing needs all of a document's tokens at once.
+        return self.mlp(x, tokens) if self.mixture else self.segments.finish_in_tiles(self.mlp, x, tokens)
 
 
 class Residual(nn.Module):
@@ -117,52 +135,83 @@ class Attention(nn.Module):
         self.heads, *cuts = split_heads(layout, arch.heads, arch.kv_heads)
         query, key_value = (cut.times(size) for cut in cuts)
         targets = [(at + names.query, query), (at + names.key, key_value), (at + names.value, key_value)]
-        self.qkv = Linear(layout, hidden, targets, arch.qkv_bias)
+        self.qkv = Linear(layout, hidden, targets, arch.qkv_bias, lora=seams.lora)
         self.query_norm, self.key_norm = (
             Norm(layout, at + name, Whole(size), arch.norm_eps) if arch.qk_norm else nn.Identity()
             for name in (names.query_norm, names.key_norm)
         )
         self.out = Linear(
-            layout, query, [(at + names.attention_out, hidden)], arch.attention_out_bias, "residual"
+            layout,
+            query,
+            [(at + names.attention_out, hidden)],
+            arch.attention_out_bias,
+            "residual",
+            seams.lora,
         )
 
     def forward(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
         queries, keys = sum(self.heads.groups), len(self.heads.groups)
-        q, k, v = self.qkv(x, tokens).unflatten(1, (-1, self.head_size)).split([queries, keys, keys], dim=1)
+        q, k, v = (
+            self.qkv(x, tokens.rows).unflatten(1, (-1, self.head_size)).split([queries, keys, keys], dim=1)
+        )
         q, k = rotate(self.query_norm(q)), rotate(self.key_norm(k))
         mixed = self.attend(q, k, v, tokens.shards, self.heads, self.reach, tokens.site(*self.dropout))
-        return self.out(mixed.flatten(1), tokens)
+        return self.out(mixed.flatten(1), tokens.rows)
 
 
 class MLP(nn.Module):
-    def __init__(self, arch: Architecture, layout: TensorLayout, at: str) -> None:
+    def __init__(self, arch: Architecture, seams: Seams, at: str) -> None:
         super().__init__()
-        names, units, hidden = arch.names, layout.cut(arch.mlp), Hidden(arch.hidden)
+        names, layout, hidden = arch.names, seams.layout, Hidden(arch.hidden)
         self.activate, self.ends_layer = ACTIVATIONS[arch.activation], not arch.post_norm
-        inner = (names.gate, names.up) if arch.is_gated else (names.up,)
-        self.up = Linear(layout, hidden, [(at + name, units) for name in inner], arch.mlp_bias)
-        self.down = Linear(layout, units, [(at + names.down, hidden)], arch.mlp_bias, "residual")
+        inner, units = (names.gate, names.up) if arch.is_gated else (names.up,), layout.cut(arch.mlp)
+        self.up = Linear(
+            layout, hidden, [(at + name, units) for name in inner], arch.mlp_bias, lora=seams.lora
+        )
+        self.down = Linear(layout, units, [(at + names.down, hidden)], arch.mlp_bias, "residual", seams.lora)
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        units = self.activate(self.up(x, tokens))
+        units = self.activate(self.up(x, tokens.rows))
         with unread_by_backward(self.ends_layer):
-            return self.down(units, tokens)
+            return self.down(units, tokens.rows)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, arch: Architecture, seams: Seams, at: str, mixture: Mixture) -> None:
+        super().__init__()
+        names, layout, hidden = arch.names, seams.layout, Hidden(arch.hidden)
+        self.seam, self.count, units = seams.experts, mixture.routing.experts, layout.cut(mixture.units)
+        self.activate = ACTIVATIONS[arch.activation]
+        self.router = Router(self.seam, at + names.router, arch.hidden, mixture.routing, len(mixture.layers))
+        own = [f"{at}{names.experts}.{expert}." for expert in self.seam.cut(self.count).own]
+        *inner, down = names.expert_projections
+        self.up = Linear(layout, hidden, [(expert + name, units) for expert in own for name in inner], False)
+        self.down = Linear(layout, units, [(expert + down, hidden) for expert in own], False, "residual")
+        self.up.weight.scope = self.down.weight.scope = "expert"
+
+    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
+        choices, shares = self.router(x, tokens)
+        trip = self.seam.trip(choices, self.count)
+        units = self.activate(self.up(trip.dispatch(x), trip.rows))
+        return trip.combine(self.down(units, trip.rows), shares)
 
 
 class Output(nn.Module):
     """Only the tokens from which something is predicted go through it."""
 
-    def __init__(self, arch: Architecture, layout: TensorLayout, tied: Weight | None) -> None:
+    def __init__(self, arch: Architecture, seams: Seams, tied: Weight | None) -> None:
         super().__init__()
-        names, hidden, self.activate = arch.names, Hidden(arch.hidden), ACTIVATIONS[arch.activation]
+        names, layout, hidden = arch.names, seams.layout, Hidden(arch.hidden)
+        self.targets, self.activate = seams.targets, ACTIVATIONS[arch.activation]
         self.dense = Linear(layout, hidden, [(names.head_dense, hidden)], True) if names.head_dense else None
         self.norm = _norm(arch, layout, names.final_norm)
-        self.head = Head(layout, names.head, arch.vocabulary, arch.hidden, tied, names.head_bias)
+        name = names.embedding if arch.tied else names.head
+        self.head = Head(layout, name, arch.vocabulary, arch.hidden, tied, names.head_bias)
 
     def forward(self, x: Tensor, tokens: Tokens, scale: float) -> Tensor:
-        x = x.index_select(0, tokens.target_rows)
+        x = self.targets(x, tokens)
         if self.dense is not None:
-            x = self.activate(self.dense(x, tokens))
+            x = self.activate(self.dense(x, tokens.rows))
         return self.head(self.norm(x), tokens, scale)
 
 

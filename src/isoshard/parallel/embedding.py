@@ -34,6 +34,8 @@ class _Embed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        if ctx.table.is_frozen:
+            return (None,) * 5
         for panel, (rows, skipped, sizes) in zip(grad.tensor_split(len(ctx.chunks)), ctx.chunks, strict=True):
             whole = ctx.exchange.enter(panel, sizes).wait()
             ctx.table.add_rows(rows, whole.masked_fill(skipped[:, None], 0))

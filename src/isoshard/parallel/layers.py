@@ -1,14 +1,18 @@
 """Layers for any tensor layout. A ``name`` is a stored tensor's, less ``.weight`` or ``.bias``."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from isoshard.kernels.dropout import dropout
-from isoshard.kernels.norm import Rows, normalise
+from isoshard.kernels.norm import Width, normalise
+from isoshard.mesh.axis import Axis
+from isoshard.parallel.lora import Adapter, Lora
+from isoshard.parallel.route import Route
 from isoshard.parallel.tensor import Cut, Hidden, TensorLayout, Vocabulary, Whole, own_features
-from isoshard.parallel.tokens import Tokens
+from isoshard.parallel.tokens import Rows, Tokens
 from isoshard.parallel.weights import Fill, Weight
 
 
@@ -43,15 +47,19 @@ class Linear(nn.Module):
         targets: Sequence[tuple[str, Hidden | Cut]],
         bias: bool,
         fill: Fill = "normal",
+        lora: Lora | None = None,
     ) -> None:
         super().__init__()
         self.layout, self.source, self.target = layout, source, targets[0][1]
         self.weight = layout.weight([(f"{name}.weight", (target, source)) for name, target in targets], fill)
         biases = [(f"{name}.bias", (target,)) for name, target in targets]
         self.bias = layout.weight(biases, "zeros") if bias else None
+        self.adapter = Adapter(layout, source, targets, lora) if lora else None
 
-    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        out = self.layout.project(x, self.weight, self.source, self.target, tokens)
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        out = self.layout.project(x, self.weight, self.source, self.target, rows)
+        if self.adapter is not None:
+            out = self.adapter(x, out, rows)
         return out if self.bias is None else out + self.bias()
 
 
@@ -66,10 +74,10 @@ class Norm(nn.Module):
         self.bias = layout.weight([(f"{name}.bias", (features,))], "zeros") if centred else None
         axis = layout.features
         is_split = isinstance(features, Hidden) and axis.size > 1
-        self.rows = Rows(features.total, (lambda sums: axis.sum(sums).wait()) if is_split else None)
+        self.width = Width(features.total, (lambda sums: axis.sum(sums).wait()) if is_split else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return normalise(x, self.weight(), None if self.bias is None else self.bias(), self.eps, self.rows)
+        return normalise(x, self.weight(), None if self.bias is None else self.bias(), self.eps, self.width)
 
 
 class Dropout(nn.Module):
@@ -85,6 +93,16 @@ class Dropout(nn.Module):
         documents, positions = tokens.held.coordinates(x.device)
         features = torch.arange(self.features.start, self.features.stop, device=x.device)
         return dropout(x, site.mask((documents[:, None], positions[:, None]), features))
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Picks the hidden rows from which something is predicted, and evens them out over ``axis``."""
+
+    axis: Axis
+
+    def __call__(self, x: Tensor, tokens: Tokens) -> Tensor:
+        return Route(self.axis, tokens.target_moves).apply(x.index_select(0, tokens.target_rows))
 
 
 class Head(nn.Module):

@@ -58,7 +58,7 @@ class _CrossEntropy(torch.autograd.Function):
             loss += chunk.loss
             if needs_grad and index < count - 1:
                 grad_rows.append(exchange.leave(chunk.grad_rows(value), sizes).wait())
-                for place, operand in enumerate(chunk.operands(len(weights))):
+                for place, operand in enumerate(chunk.operands(0 if head.is_frozen else len(weights))):
                     if index:
                         add_widened_(grad_weights[place], matmul(chunk.weights.t(), operand))
                     else:
@@ -79,7 +79,7 @@ class _CrossEntropy(torch.autograd.Function):
         last_rows = exchange.leave(chunk.grad_rows(head.value), sizes)
         rows, *factors = chunk.operands(len(ctx.weights), grad)
         head.add_product(chunk.weights, rows)
-        if bias:
+        if bias and not head.is_frozen:
             bias[0].add_gradient(matmul(factors[0].t(), chunk.weights)[0])
         return torch.cat([*grad_rows, last_rows.wait()]).mul_(grad), *(None,) * 7
 

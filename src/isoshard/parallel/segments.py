@@ -3,8 +3,8 @@
 =========  ==================================  ================================
 mode       keeps, besides the layer's input    backward computes again
 =========  ==================================  ================================
-selective  the products' and attention's       norms, rotations and activations
-most       attention's output and log-sum-exp  those and the products
+selective  products, attention and routing     norms, rotations and activations
+most       attention and routing               those and the products
 full       nothing                             the whole layer
 =========  ==================================  ================================
 """
@@ -27,8 +27,8 @@ from isoshard.parallel.tokens import Tokens
 TILE_TOKENS = 2048  # on a CPU; a GPU needs larger products and takes four times as many
 
 _KEPT: dict[str, tuple[Kind, ...]] = {
-    "selective": ("product", "attention"),
-    "most": ("attention",),
+    "selective": ("product", "attention", "routing"),
+    "most": ("attention", "routing"),
     "full": (),
 }
 
@@ -44,16 +44,17 @@ class Segments:
         self._workspace = Workspace(
             torch.device("cpu") if is_offloaded else copies.device, pinned=is_offloaded
         )
+        self.slot = 0  # passes that wait for backward at the same time need different ones
         self.used_bytes = 0  # of the buffer, on the device
         self._is_offloaded = is_offloaded
         self._free: list[Tensor] = []
         self._latest: Stash | None = None
 
     def rewind(self, segments: int, x: Tensor) -> None:
-        """Begin a pass of that many segments, with inputs like ``x``. Earlier passes must be over."""
+        """Begin a pass of that many segments, with inputs like ``x``. The slot's last must be over."""
         if self._kept is not None and torch.is_grad_enabled():
             share = even_sizes(x.numel(), self._copies.size)[self._copies.rank]
-            rows = self._workspace.get("inputs", (segments, share), x.dtype)
+            rows = self._workspace.get(self.slot, (segments, share), x.dtype)
             self._free, self._latest = [row.data for row in rows], None
             self.used_bytes = 0 if self._is_offloaded else rows.nbytes
 

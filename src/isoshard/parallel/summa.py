@@ -14,8 +14,8 @@ a product goes through them with one panel on its way while another is multiplie
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -23,8 +23,8 @@ import torch
 from torch import Tensor
 
 from isoshard.errors import InputError
+from isoshard.kernels.grouped import DENSE, Products
 from isoshard.kernels.precision import add_widened_
-from isoshard.kernels.products import add_matmul_, matmul
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.mesh import Grid
@@ -41,8 +41,10 @@ class Panels:
     They work outside autograd. Matrices that have K carry it as their last dimension, as weights do.
     """
 
-    def __init__(self, grid: Grid, by_column: Sequence[int], by_row: Sequence[int]) -> None:
-        self._grid, self._workspace = grid, grid.workspace
+    def __init__(
+        self, grid: Grid, by_column: Sequence[int], by_row: Sequence[int], products: Products = DENSE
+    ) -> None:
+        self._grid, self.workspace, self.products = grid, grid.workspace, products
         self._widths = by_column[grid.row.rank], by_row[grid.column.rank]
         self._along_row, self._down_column = _panels(tuple(by_column), tuple(by_row))
 
@@ -55,25 +57,30 @@ class Panels:
         )
         # Rounding a 16-bit sum once for each of many panels would lose digits.
         is_widened, total = a.itemsize < 4 and len(self._along_row) > 2, None
+        products, shape = self.products, (len(a), self.products.outputs(b_t))
         for left, right in pairs:
             if total is None:
-                total = matmul(left, right.t())
+                total = products.forward(left, right)
             elif is_widened:
-                total = add_widened_(total.float(), matmul(left, right.t(), self._term(0, left, len(right))))
+                term = products.forward(left, right, self.workspace.get(("term", 0), shape, a.dtype))
+                total = add_widened_(total.float(), term)
             else:
-                add_matmul_(total, left, right.t())
-        return a.new_zeros(len(a), len(b_t)) if total is None else total.to(a.dtype)
+                products.add_forward(total, left, right)
+        return a.new_zeros(shape) if total is None else total.to(a.dtype)
 
     def abt(self, a: Tensor, b_t: Tensor) -> Tensor:
         """``A B.T``, from the blocks of A and of B transposed."""
         rights = self._spread(b_t, self._grid.column, self._down_column, "right")
-        return self._collect(a, rights, self._grid.row, self._along_row, a.new_empty(len(a), self._widths[0]))
+        out = a.new_empty(len(a), self._widths[0])
+        return self._collect(partial(self.products.by_input, a), rights, self._grid.row, self._along_row, out)
 
     def atb(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """``A.T B``, transposed. It is summed in the dtype of ``out``."""
         out = b.new_empty(b.shape[1], self._widths[1]) if out is None else out
         lefts = self._spread(a, self._grid.row, self._along_row, "left")
-        return self._collect(b.t(), lefts, self._grid.column, self._down_column, out)
+        return self._collect(
+            partial(self.products.by_weight, b), lefts, self._grid.column, self._down_column, out
+        )
 
     def _spread(self, block: Tensor, axis: Axis, panels: Sequence[_Panel], name: str) -> Iterator[Tensor]:
         """Each panel in turn, broadcast by its owner while the one before it is in use."""
@@ -82,7 +89,7 @@ class Panels:
             panel = block[:, columns]
             if owner != axis.rank or not (panel.is_contiguous() or axis.size == 1):
                 shape = len(block), columns.stop - columns.start
-                buffer = self._workspace.get((name, index % 2), shape, block.dtype)
+                buffer = self.workspace.get((name, index % 2), shape, block.dtype)
                 panel = buffer.copy_(panel) if owner == axis.rank else buffer
             arrived, arriving = arriving, axis.broadcast(panel.detach(), owner)
             if arrived is not None:
@@ -91,9 +98,14 @@ class Panels:
             yield arriving.wait()
 
     def _collect(
-        self, left: Tensor, rights: Iterator[Tensor], axis: Axis, panels: Sequence[_Panel], out: Tensor
+        self,
+        multiply: Callable[[Tensor, Tensor], Tensor],
+        operands: Iterator[Tensor],
+        axis: Axis,
+        panels: Sequence[_Panel],
+        out: Tensor,
     ) -> Tensor:
-        """Sum ``left`` times each of ``rights`` into its owner's ``out``, while the next is multiplied."""
+        """Sum each panel's product into its owner's ``out``, while the next is multiplied."""
         leaving: list[tuple[Pending, Tensor | None]] = []
 
         def finish() -> None:
@@ -102,22 +114,20 @@ class Panels:
             if place is not None:
                 place.copy_(total)
 
-        for index, (right, (owner, columns)) in enumerate(zip(rights, panels, strict=True)):
-            term = matmul(left, right, self._term(index % 2, left, right.shape[1]))
+        for index, (operand, (owner, columns)) in enumerate(zip(operands, panels, strict=True)):
+            shape = len(out), operand.shape[1]
+            term = multiply(operand, self.workspace.get(("term", index % 2), shape, operand.dtype))
             place = out[:, columns] if owner == axis.rank else None
             if place is not None and place.is_contiguous():
                 total, place = place, None
             else:
-                total = self._workspace.get(("total", index % 2), term.shape, out.dtype)
+                total = self.workspace.get(("total", index % 2), shape, out.dtype)
             leaving.append((axis.reduce(term, owner, total), place))
             if index:
                 finish()
         if leaving:
             finish()
         return out
-
-    def _term(self, turn: int, left: Tensor, columns: int) -> Tensor:
-        return self._workspace.get(("term", turn), (len(left), columns), left.dtype)
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.layout import even_sizes
-from isoshard.parallel.tokens import Tokens
+from isoshard.parallel.tokens import Rows, Tokens
 from isoshard.parallel.weights import Box, Fill, Region, Weight, boxes_of
 
 
@@ -79,6 +79,14 @@ class TensorLayout(Protocol):
     def copies(self) -> Axis:
         """The ranks whose hidden activations are the same as this one's."""
 
+    @property
+    def holders(self) -> Axis:
+        """The ranks that hold the same features of other hidden tokens."""
+
+    @property
+    def sequence(self) -> Axis:
+        """The holders whose tokens are joined in inner activations: all of them, or only this one."""
+
     def cut(self, total: int) -> Cut: ...
 
     def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
@@ -88,7 +96,7 @@ class TensorLayout(Protocol):
         """Ids to hidden. The row ``frozen_id`` gets no gradient from here."""
 
     def project(
-        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, tokens: Tokens
+        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
     ) -> Tensor:
         """``x @ weight.T``, from hidden to inner, inner to hidden, or hidden to hidden."""
 

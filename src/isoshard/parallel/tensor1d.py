@@ -19,12 +19,11 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels.memo import remembered
-from isoshard.kernels.products import matmul
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.parallel.embedding import embed
 from isoshard.parallel.loss import cross_entropy
 from isoshard.parallel.tensor import Cut, Dimension, Hidden, Part, Vocabulary, place_weight
-from isoshard.parallel.tokens import Tokens
+from isoshard.parallel.tokens import Rows, Tokens
 from isoshard.parallel.weights import Fill, Region, Weight
 
 
@@ -41,6 +40,14 @@ class Tensor1D:
     def copies(self) -> Axis:
         return self.axis.alone() if self.sequence_parallel else self.axis
 
+    @property
+    def holders(self) -> Axis:
+        return self.axis if self.sequence_parallel else self.axis.alone()
+
+    @property
+    def sequence(self) -> Axis:
+        return self.holders
+
     def cut(self, total: int) -> Cut:
         return Cut.evenly(total, self.axis.size, self.axis.rank)
 
@@ -55,12 +62,12 @@ class Tensor1D:
         return embed(tokens, table, frozen_id, self)
 
     def project(
-        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, tokens: Tokens
+        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
     ) -> Tensor:
         if isinstance(source, Cut):
-            return _ProjectOut.apply(x, weight.value, weight, self, tokens.sizes)
+            return _ProjectOut.apply(x, weight.value, weight, self, rows)
         layout = self if isinstance(target, Cut) else Tensor1D(self.axis.alone())
-        return _ProjectIn.apply(x, weight.value, weight, layout, tokens.sizes)
+        return _ProjectIn.apply(x, weight.value, weight, layout, rows)
 
     def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
         return cross_entropy(x, head, bias, tokens, scale, self)
@@ -86,34 +93,38 @@ class _ProjectIn(torch.autograd.Function):
     """Keeps only this rank's tokens. In backward each exchange runs behind one of the two products."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: Tensor1D, sizes: list[int]
-    ) -> Tensor:
-        ctx.arguments = weight, layout, sizes
-        ctx.save_for_backward(x)
-        return remembered("product", lambda: (matmul(layout.enter(x, sizes).wait(), value.t()),))[0]
+    def forward(ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: Tensor1D, rows: Rows) -> Tensor:
+        def compute() -> tuple[Tensor]:
+            return (rows.products.forward(rows.products.arrange(layout.enter(x, rows.sizes).wait()), value),)
+
+        ctx.arguments = weight, layout, *rows
+        ctx.save_for_backward(None if weight.is_frozen else x)
+        return remembered("product", compute)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, layout, sizes) = ctx.saved_tensors, ctx.arguments
-        whole = layout.enter(x, sizes)
-        grad_x = layout.leave(matmul(grad, weight.value), sizes)
-        weight.add_product(grad, whole.wait())
+        (x,), (weight, layout, sizes, products) = ctx.saved_tensors, ctx.arguments
+        whole = None if x is None else layout.enter(x, sizes)
+        grad_x = layout.leave(products.restore(products.by_input(grad, weight.value)), sizes)
+        if whole is not None:
+            weight.add_product(grad, products.arrange(whole.wait()), products)
         return grad_x.wait(), None, None, None, None
 
 
 class _ProjectOut(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: Tensor1D, sizes: list[int]
-    ) -> Tensor:
-        ctx.arguments = weight, layout, sizes
-        ctx.save_for_backward(x)
-        return remembered("product", lambda: (layout.leave(matmul(x, value.t()), sizes).wait(),))[0]
+    def forward(ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: Tensor1D, rows: Rows) -> Tensor:
+        def compute() -> tuple[Tensor]:
+            return (layout.leave(rows.products.restore(rows.products.forward(x, value)), rows.sizes).wait(),)
+
+        ctx.arguments = weight, layout, *rows
+        ctx.save_for_backward(None if weight.is_frozen else x)
+        return remembered("product", compute)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, layout, sizes) = ctx.saved_tensors, ctx.arguments
-        whole = layout.enter(grad, sizes).wait()
-        weight.add_product(whole, x)
-        return matmul(whole, weight.value), None, None, None, None
+        (x,), (weight, layout, sizes, products) = ctx.saved_tensors, ctx.arguments
+        whole = products.arrange(layout.enter(grad, sizes).wait())
+        if x is not None:
+            weight.add_product(whole, x, products)
+        return products.by_input(whole, weight.value), None, None, None, None

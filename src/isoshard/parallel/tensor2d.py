@@ -18,12 +18,11 @@ from isoshard.kernels.precision import wide
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.mesh import Grid
-from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.embedding import embed
 from isoshard.parallel.loss import cross_entropy
 from isoshard.parallel.summa import Panels
 from isoshard.parallel.tensor import Cut, Dimension, Hidden, Part, Whole, place_weight
-from isoshard.parallel.tokens import Tokens
+from isoshard.parallel.tokens import Rows, Tokens
 from isoshard.parallel.weights import Fill, Region, Weight
 
 
@@ -40,6 +39,14 @@ class Tensor2D:
     def copies(self) -> Axis:
         return self.axis.alone()
 
+    @property
+    def holders(self) -> Axis:
+        return self.grid.column
+
+    @property
+    def sequence(self) -> Axis:
+        return self.axis.alone()
+
     def cut(self, total: int) -> Cut:
         return Cut.evenly(total, self.grid.row.size, self.grid.row.rank)
 
@@ -50,11 +57,11 @@ class Tensor2D:
         return embed(tokens, table, frozen_id, _Exchange(self.axis, self.grid, table.shape[1]))
 
     def project(
-        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, tokens: Tokens
+        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
     ) -> Tensor:
         by_column = list(map(len, self._by_column(source).spans))
-        panels = Panels(self.grid, by_column, even_sizes(source.total, self.grid.column.size))
-        return _Project.apply(x, weight.value, weight, panels, self.grid.workspace)
+        panels = Panels(self.grid, by_column, even_sizes(source.total, self.grid.column.size), rows.products)
+        return _Project.apply(x, weight.value, weight, panels, isinstance(source, Hidden))
 
     def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
         return cross_entropy(x, head, bias, tokens, scale, _Exchange(self.axis, self.grid, head.shape[1]))
@@ -64,7 +71,7 @@ class Tensor2D:
 
     def _region(self, dimensions: tuple[Dimension, ...], index: int) -> Region:
         row, column = divmod(index, self.grid.row.size)
-        if len(dimensions) == 2 and not isinstance(dimensions[0], Whole):
+        if len(dimensions) == 2 and Whole not in map(type, dimensions):
             inputs = Cut.evenly(dimensions[1].total, self.grid.column.size, row)
             return self._by_column(dimensions[0]).spans[column], inputs.own
         return tuple(
@@ -96,17 +103,28 @@ class _Exchange:
 
 
 class _Project(torch.autograd.Function):
+    """Hidden rows are in the order in which they arrived, and inner ones as the products take them."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, value: Tensor, weight: Weight, panels: Panels, workspace: Workspace
+        ctx: Any, x: Tensor, value: Tensor, weight: Weight, panels: Panels, is_inward: bool
     ) -> Tensor:
-        ctx.arguments = weight, panels, workspace
-        ctx.save_for_backward(x)
-        return remembered("product", lambda: (panels.ab(x, value),))[0]
+        def compute() -> tuple[Tensor]:
+            out = panels.ab(x, value)
+            return (out if is_inward else panels.products.restore(out),)
+
+        x = panels.products.arrange(x) if is_inward else x
+        ctx.arguments = weight, panels, is_inward
+        ctx.save_for_backward(None if weight.is_frozen else x)
+        return remembered("product", compute)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, panels, workspace) = ctx.saved_tensors, ctx.arguments
-        gradient = workspace.get("gradient", weight.shape, wide(x.dtype))
-        weight.add_gradient(panels.atb(x, grad, gradient))
-        return panels.abt(grad, weight.value), None, None, None, None
+        (x,), (weight, panels, is_inward) = ctx.saved_tensors, ctx.arguments
+        grad = grad if is_inward else panels.products.arrange(grad)
+        if x is not None:
+            weight.add_gradient(
+                panels.atb(x, grad, panels.workspace.get("gradient", weight.shape, wide(x.dtype)))
+            )
+        grad_x = panels.abt(grad, weight.value)
+        return panels.products.restore(grad_x) if is_inward else grad_x, None, None, None, None

@@ -1,13 +1,15 @@
 """A micro-batch as the layers see it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from isoshard.kernels.dropout import Site
+from isoshard.kernels.grouped import DENSE, Products
 from isoshard.kernels.random import key_of
 from isoshard.mesh.layout import even_sizes
+from isoshard.parallel.route import Moves
 from isoshard.parallel.shards import Shard, Shards
 
 
@@ -31,6 +33,13 @@ class Seat(NamedTuple):
     sequence: Share = Share()
 
 
+class Rows(NamedTuple):
+    """The rows that go through a projection: how many each holder has, and how they meet its weight."""
+
+    sizes: list[int]
+    products: Products = DENSE
+
+
 @dataclass(frozen=True)
 class Tokens:
     """Documents laid end to end, unpadded.
@@ -44,9 +53,17 @@ class Tokens:
     positions: Tensor  # of the tokens in its inner activations
     shards: Shards  # of the ring
     target_rows: Tensor  # the held tokens from which something is predicted
-    target_ids: Tensor  # and what, for all holders
+    target_moves: Moves | None  # that even those out over the ``cp`` and ``ulysses`` ranks
+    target_ids: Tensor  # what is predicted from the rows that all holders then have
     target_sizes: list[int]
     step_key: int | None  # for dropout, which is off without it
+    step_tokens: int  # in all the step's micro-batches
+    documents: Tensor  # the numbers of this micro-batch's, ascending
+    tallies: dict[str, Tensor] = field(default_factory=dict)  # what layers report, by name
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.sizes)
 
     def site(self, name: str, rate: float) -> Site | None:
         return Site(rate, key_of(self.step_key, name)) if rate and self.step_key is not None else None

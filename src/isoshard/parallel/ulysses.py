@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from isoshard.collectives import exchange
 from isoshard.kernels.block import Reach
 from isoshard.kernels.dropout import Site
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.layout import even_sizes
 from isoshard.parallel.attention import Heads
 from isoshard.parallel.ring import Ring
+from isoshard.parallel.route import Moves, Route
 from isoshard.parallel.shards import Shards
 from isoshard.parallel.tensor import Cut
 
@@ -40,12 +40,12 @@ class Ulysses:
         ]
         counts = [len(queries[axis.rank]), len(keys[axis.rank]), len(keys[axis.rank])]
         sent, received = [x.shape[:2].numel() for x in outgoing], [n * sum(counts) for n in tokens]
-        arrived = exchange(torch.cat([x.flatten(0, 1) for x in outgoing]), axis, sent, received)
+        arrived = Route(axis, Moves(sent, received)).apply(torch.cat([x.flatten(0, 1) for x in outgoing]))
         q, k, v = arrived.view(sum(tokens), sum(counts), size).split(counts, dim=1)
 
         out = self.ring(q, k, v, shards, parts[axis.rank], reach, site)
 
         sent, received = [n * counts[0] for n in tokens], [tokens[axis.rank] * len(own) for own in queries]
-        returned = exchange(out.flatten(0, 1), axis, sent, received).split(received)
+        returned = Route(axis, Moves(sent, received)).apply(out.flatten(0, 1)).split(received)
         shapes = ((tokens[axis.rank], len(own), size) for own in queries)
         return torch.cat([x.view(shape) for x, shape in zip(returned, shapes, strict=True)], dim=1)

@@ -4,18 +4,22 @@ Loading, initialisation, gradient sums, the gradient norm and export all derive 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from isoshard.kernels.products import matmul
+from isoshard.kernels.grouped import DENSE, Products
 
 Region = tuple[range, ...]
-Fill = Literal["normal", "residual", "ones", "zeros"]  # residual: normal, for a block's last product
+# "residual" is normal, for a block's last product, and "adapter" is normal too, scaled by its width.
+Fill = Literal["normal", "residual", "adapter", "ones", "zeros"]
+# Who else holds a weight: all that split the tokens, not those along ep, or a pipeline's other end as well.
+Scope = Literal["layer", "expert", "ends"]
 
 
 def as_slices(region: Region) -> tuple[slice, ...]:
@@ -64,7 +68,8 @@ class GradientSink(Protocol):
 
     def add(self, gradient: Tensor) -> None: ...
 
-    def add_product(self, a: Tensor, b: Tensor) -> None: ...
+    def add_product(self, multiply: Callable[[Tensor | None], Tensor], dtype: torch.dtype) -> None:
+        """``multiply(out)`` makes the term, in ``out`` if that is given."""
 
     def total(self) -> Tensor:
         """The running sum, to add to in place."""
@@ -82,6 +87,8 @@ class Weight(nn.Module):
     ) -> None:
         super().__init__()
         self.shapes, self.boxes, self.shape, self.fill = shapes, boxes, shape, fill
+        self.scope: Scope = "layer"
+        self.is_frozen = False
         self.value = torch.empty(shape, device="meta")
         self.sinks: Sequence[GradientSink] = ()  # for the boxes that contribute
 
@@ -97,12 +104,12 @@ class Weight(nn.Module):
         for sink in self.sinks:
             sink.add(gradient[sink.rows])
 
-    def add_product(self, grad_output: Tensor, input: Tensor) -> None:
+    def add_product(self, grad_output: Tensor, input: Tensor, products: Products = DENSE) -> None:
         """Add the gradient that comes from ``output = input @ value.T``."""
-        if len(self.sinks) == 1:
-            self.sinks[0].add_product(grad_output[:, self.sinks[0].rows].t(), input)
-        else:
-            self.add_gradient(matmul(grad_output.t(), input))
+        if [sink.rows for sink in self.sinks] == [slice(0, self.shape[0])]:
+            self.sinks[0].add_product(partial(products.by_weight, grad_output, input), input.dtype)
+        elif self.sinks:
+            self.add_gradient(products.by_weight(grad_output, input))
 
     def add_rows(self, rows: Tensor, gradient: Tensor) -> None:
         """Add the gradient that comes from ``look_up(rows)``."""

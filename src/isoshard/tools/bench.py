@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +16,9 @@ from isoshard.data.objective import MASK_RATE
 from isoshard.mesh.machine import allocated_bytes, peak_memory_mib
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture
-from isoshard.model.transformer import Seams, Stack
+from isoshard.model.transformer import Stage
 from isoshard.parallel.tensor import own_features
 from isoshard.parallel.tokens import Tokens
-from isoshard.parallel.weights import Weight
 from isoshard.training.launch import Launch
 from isoshard.training.model import Model
 from isoshard.training.optimizer import Optimizer
@@ -69,8 +69,8 @@ def benchmark(options: ModelOptions, steps: int, layers_only: bool) -> Report:
     precisions, times, ranks = zip(
         *launch.run(_bench_rank, launch, count, length, steps, layers_only), strict=True
     )
-    # The ranks meet between the phases, so the first one's clock is every one's.
-    phases = [*zip(*times[0], strict=True), list(map(sum, times[0]))]
+    busiest = max(times, key=lambda own: sum(forward for forward, _, _ in own))
+    phases = [*zip(*busiest, strict=True), list(map(sum, busiest))]
     forward, backward, optimizer, step = (Seconds(median(phase), min(phase), max(phase)) for phase in phases)
     return Report(
         layout=str(launch.layout),
@@ -98,51 +98,76 @@ def random_documents(arch: Architecture, count: int, length: int, seed: int) -> 
     return [Document(row, np.where(random.permutation(length) < masked, row, IGNORED)) for row in ids]
 
 
+class _Waves(nn.Module):
+    """Stands in for the embedding."""
+
+    def __init__(self, features: range) -> None:
+        super().__init__()
+        self.features, self.dtype = features, torch.float32
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        _, positions = tokens.held.coordinates(tokens.ids.device)
+        rates = torch.arange(self.features.start, self.features.stop, device=positions.device).add(1).sqrt()
+        return torch.outer(positions + 1.0, rates).sin_().requires_grad_().to(self.dtype, copy=True)
+
+
+class _Sum(nn.Module):
+    """Stands in for the head."""
+
+    def forward(self, x: Tensor, tokens: Tokens, scale: float) -> Tensor:
+        return x.sin().sum() * scale
+
+
+class _BareStage(Stage):
+    def make_input(self) -> nn.Module:
+        return _Waves(own_features(self.seams.layout, self.arch.hidden))
+
+    def make_output(self) -> nn.Module:
+        return _Sum()
+
+
 class LayersAlone(Model):
     """A model without its embedding and its head."""
 
-    def _build(self, seams: Seams) -> tuple[nn.Module, list[nn.Module]]:
-        module = _BareStack(self.folder.architecture, seams)
-        return module, list(module.stack.layers)
+    _STAGE = _BareStage
 
-
-class _BareStack(nn.Module):
-    def __init__(self, arch: Architecture, seams: Seams) -> None:
-        super().__init__()
-        self.stack, self.features = Stack(arch, seams), own_features(seams.layout, arch.hidden)
-
-    def forward(self, tokens: Tokens, scale: float) -> Tensor:
-        like = next(module.value for module in self.modules() if isinstance(module, Weight))
-        _, positions = tokens.held.coordinates(like.device)
-        rates = torch.arange(self.features.start, self.features.stop, device=like.device).add(1).sqrt()
-        x = torch.outer(positions + 1.0, rates).sin_().requires_grad_().to(like.dtype, copy=True)
-        return (self.stack(x, tokens) * x.detach()).sum() * scale
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        for module in self.module.modules():
+            if isinstance(module, _Waves):
+                module.dtype = self.state.dtype
 
 
 class Stopwatch:
-    """Sums the time of the model's forward passes, and watches what each leaves allocated."""
+    """Sums the time of this rank's forward passes, and watches what each leaves allocated."""
 
     def __init__(self, model: Model) -> None:
         self._mesh, self._segments = model.mesh, model.seams.segments
         self.forward = 0.0
         self.activations: int | None = None
-        model.module.register_forward_pre_hook(self._before)
-        model.module.register_forward_hook(self._after)
+        for stage in model.module:
+            stage.register_forward_pre_hook(self._before)
+            stage.register_forward_hook(self._after)
 
     def now(self) -> float:
         """Once every rank and its device have come this far. The meeting is not counted as traffic."""
         sent = self._mesh.job.traffic.sent
         self._mesh.world.gather_integers([0])
-        torch.get_device_module(self._mesh.device).synchronize()
         self._mesh.job.traffic.sent = sent
+        return self._own_now()
+
+    def _own_now(self) -> float:
+        # Only the compute stream: a pipeline's sends may be waiting for a pass that comes later.
+        if self._mesh.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
         return time.perf_counter()
 
     def _before(self, *_: object) -> None:
         self._allocated = allocated_bytes(self._mesh.device)
-        self.forward -= self.now()
+        self.forward -= self._own_now()
 
     def _after(self, *_: object) -> None:
-        self.forward += self.now()
+        self.forward += self._own_now()
         if self._allocated is not None:
             grown = (allocated_bytes(self._mesh.device) or 0) - self._allocated + self._segments.used_bytes
             self.activations = max(self.activations or 0, grown)
@@ -163,7 +188,7 @@ def _bench_rank(
         times.append((watch.forward, passed - started - watch.forward, watch.now() - passed))
     report = RankReport(
         rank=mesh.rank,
-        parameters=sum(math.prod(w.shape) for w in model.module.modules() if isinstance(w, Weight)),
+        parameters=sum(bucket.parameters for bucket in model.state.buckets),
         activations_mib=None if watch.activations is None else watch.activations / 2**20,
         peak_memory_mib=peak_memory_mib(mesh.device),
         bytes_sent=mesh.job.traffic.sent - sent,

@@ -1,12 +1,15 @@
 """A flat buffer of boxes that the same ranks hold, with one share of it owned by each.
 
-Every sum of gradients over ranks is one reduce-scatter of a bucket, whether the ranks are data replicas
+Every sum of gradients over ranks is a reduce-scatter of a bucket, whether the ranks are data replicas
 or hold a copied KV head or norm weight. Each element then has a single owner, which counts it in the
 gradient norm, updates it and sends it to the rest. So copies cannot drift.
+
+The holders form two axes. Along ``shards`` each keeps only a part of the values, and gathers the rest for
+as long as it needs them. Along ``replicas`` all keep that part, and each owns a share of it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,12 +17,17 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels.precision import add_widened_, wide
-from isoshard.kernels.products import matmul
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.weights import Box, Region, Weight
 
 ALIGNMENT = 256  # elements; every weight and every share starts on a multiple
+
+
+class Storage(NamedTuple):
+    dtype: torch.dtype  # that is computed in
+    home: torch.device  # of the masters
+    workspace: Workspace | None  # for gradients, if their buffers are to outlive a step
 
 
 class Run(NamedTuple):
@@ -47,6 +55,8 @@ class Piece:
 class Slot:
     """Consecutive boxes of a weight, at ``rows`` of it and at ``span`` of a bucket. Their gradient's sink."""
 
+    value: Tensor
+
     def __init__(self, bucket: "Bucket", run: Run, start: int) -> None:
         self.bucket, (self.weight, self.boxes, self.rows) = bucket, run
         self.span = slice(start, start + sum(box.size for box in self.boxes))
@@ -58,11 +68,11 @@ class Slot:
         else:
             self._claim(gradient.dtype).copy_(gradient)
 
-    def add_product(self, a: Tensor, b: Tensor) -> None:
-        if not self.written and self.bucket.terms(a.dtype).dtype is a.dtype:
-            matmul(a, b, out=self._claim(a.dtype))
+    def add_product(self, multiply: Callable[[Tensor | None], Tensor], dtype: torch.dtype) -> None:
+        if not self.written and self.bucket.terms(dtype).dtype is dtype:
+            multiply(self._claim(dtype))
         else:
-            self.add(matmul(a, b))
+            self.add(multiply(None))
 
     def total(self) -> Tensor:
         was_written, total = self.written, self._claim(self.bucket.master.dtype)
@@ -74,12 +84,14 @@ class Slot:
 
 
 class Bucket:
-    """``values`` is the buffer in the compute dtype; ``master`` is this rank's share, in fp32 or more."""
+    """``values`` is the buffer in the compute dtype; ``master`` is this rank's share, in fp32 or more.
 
-    def __init__(
-        self, axis: Axis, contents: Sequence[Run], dtype: torch.dtype, workspace: Workspace | None
-    ) -> None:
-        self.axis, self._workspace = axis, workspace
+    A frozen bucket has no gradient, and its ``master`` is just its share of the values.
+    """
+
+    def __init__(self, shards: Axis, replicas: Axis, contents: Sequence[Run], storage: Storage) -> None:
+        self._shards, self._replicas, self._workspace = shards, replicas, storage.workspace
+        self.is_sharded, self.is_frozen = shards.size > 1, contents[0].weight.is_frozen
         self.slots: list[Slot] = []
         end = matrices_end = 0
         # Matrices come first, so that weight decay applies to one stretch of each share.
@@ -90,18 +102,47 @@ class Bucket:
             end = self.slots[-1].span.stop
             matrices_end = end if len(run.weight.shape) > 1 else matrices_end
 
-        size = _round_up(end, ALIGNMENT * axis.size) // axis.size
-        self._sizes = [size] * axis.size
-        self._share = slice(axis.rank * size, (axis.rank + 1) * size)
-        self.decayed = min(max(matrices_end - self._share.start, 0), size)
-        self.values = torch.zeros(size * axis.size, dtype=dtype, device=axis.device)
-        self.master = self.values[self._share].to(wide(dtype))
-        self.clear_gradient()
+        holders = shards.size * replicas.size
+        size = _round_up(end, ALIGNMENT * holders) // holders
+        self._start = (shards.rank * replicas.size + replicas.rank) * size
+        self._part_sizes, self._share_sizes = [size * replicas.size] * shards.size, [size] * replicas.size
+        self.decayed = min(max(matrices_end - self._start, 0), size)
+        first, last = (index * size * replicas.size for index in (shards.rank, shards.rank + 1))
+        self.parameters = sum(
+            max(min(s.span.stop, last) - max(s.span.start, first), 0) for s in self.slots
+        )  # that this rank keeps
+        self._part = torch.zeros(size * replicas.size, dtype=storage.dtype, device=shards.device)
+        self._share = self._part.narrow(0, replicas.rank * size, size)
+        self.master, exact = self._share, wide(storage.dtype)
+        if not self.is_frozen and (exact, storage.home) != (storage.dtype, shards.device):
+            is_pinned = storage.home.type == "cpu" and shards.device.type == "cuda"
+            self.master = torch.zeros(size, dtype=exact, device=storage.home, pin_memory=is_pinned)
+        self.values = self._part.new_empty(size * holders) if self.is_sharded else self._part
+        for slot in self.slots:
+            # Through ``data``, so that autograd does not take a new gather for a change.
+            slot.value = self.values[slot.span].view(-1, *slot.weight.shape[1:]).data
+        self._gathering: Pending | None = None
+        if self.is_sharded:
+            let_go(self.values)
+
+    def gather(self) -> Pending:
+        """Start making ``values`` whole, unless that has begun."""
+        if self._gathering is None:
+            take_back(self.values)
+            self._gathering = self._shards.gather(self._part, self._part_sizes, out=self.values)
+        return self._gathering
+
+    def release(self) -> None:
+        self.gather().wait()
+        self._gathering = None
+        let_go(self.values)
 
     def clear_gradient(self, micro_batches: int = 1) -> None:
         # The products of a lone micro-batch come out in the compute dtype, so they can travel in it.
-        is_narrow = micro_batches == 1 and self.axis.size > 1
+        is_narrow = self.is_sharded or (micro_batches == 1 and self._replicas.size > 1)
         self._sent_dtype = self.values.dtype if is_narrow else self.master.dtype
+        self._scattering: Pending | None = None
+        self._part_sum: Tensor | None = None
         self._terms: Tensor | None = None
         self._reduced: Pending | None = None
         for slot in self.slots:
@@ -113,25 +154,29 @@ class Bucket:
         if self._terms is None:
             dtype = torch.promote_types(dtype, self._sent_dtype)
             if self._workspace is None:
-                self._terms = torch.empty_like(self.values, dtype=dtype)
+                self._terms = self._part.new_empty(self.values.shape, dtype=dtype)
             else:
                 self._terms = self._workspace.get(id(self), self.values.shape, dtype)
         elif self._terms.itemsize < dtype.itemsize:
             self._terms = self._terms.to(dtype)
         return self._terms
 
+    def scatter(self) -> None:
+        """Start summing a micro-batch's terms over the shards."""
+        self.settle()
+        self._scattering = self._shards.scatter_sum(self._take_terms(), self._part_sizes, self.master.dtype)
+
+    def settle(self) -> None:
+        if self._scattering is not None:
+            part, self._scattering = self._scattering.wait(), None
+            self._part_sum = part if self._part_sum is None else self._part_sum.add_(part)
+
     def reduce(self) -> None:
-        """Start summing the gradient, unless that has begun."""
-        if self._reduced is not None:
-            return
-        terms, end = self.terms(self._sent_dtype).to(self._sent_dtype), 0
-        for slot in self.slots:
-            if slot.written:
-                if end < slot.span.start:
-                    terms[end : slot.span.start].zero_()
-                end = slot.span.stop
-        terms[end:].zero_()
-        self._reduced, self._terms = self.axis.scatter_sum(terms, self._sizes, self.master.dtype), None
+        """Start summing the step's gradient over the replicas, unless that has begun."""
+        if self._reduced is None:
+            self.settle()
+            part, self._part_sum = self._take_terms() if self._part_sum is None else self._part_sum, None
+            self._reduced = self._replicas.scatter_sum(part, self._share_sizes, self.master.dtype)
 
     def gradient(self) -> Tensor:
         """This rank's share of the summed gradient."""
@@ -140,19 +185,39 @@ class Bucket:
 
     def publish(self) -> Pending:
         """Start bringing every holder's ``values`` up to date with the masters."""
-        share = self.values[self._share].copy_(self.master)
-        return self.axis.gather(share, self._sizes, out=self.values)
+        return self._replicas.gather(self._share.copy_(self.master), self._share_sizes, out=self._part)
 
     def pieces(self) -> Iterator[Piece]:
-        share = self._sizes[0]
+        share = len(self.master)
         for slot in self.slots:
-            at = slot.span.start - self._share.start
+            at = slot.span.start - self._start
             for box in slot.boxes:
                 start = max(at, 0)
                 for region in _rectangles(box.region, start - at, min(box.size, share - at)):
                     yield Piece(slot.weight, box.name, region, start)
                     start += math.prod(map(len, region))
                 at += box.size
+
+    def _take_terms(self) -> Tensor:
+        terms, end = self.terms(self._sent_dtype).to(self._sent_dtype), 0
+        for slot in self.slots:
+            if slot.written:
+                if end < slot.span.start:
+                    terms[end : slot.span.start].zero_()
+                end, slot.written = slot.span.stop, False
+        terms[end:].zero_()
+        self._terms = None
+        return terms
+
+
+def let_go(x: Tensor) -> None:
+    """Free the memory under ``x`` and all its views."""
+    x.untyped_storage().resize_(0)
+
+
+def take_back(x: Tensor) -> None:
+    if not x.untyped_storage().nbytes():
+        x.untyped_storage().resize_(x.nbytes)
 
 
 def _round_up(value: int, multiple: int) -> int:

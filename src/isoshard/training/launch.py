@@ -34,7 +34,7 @@ class Launch:
         else:
             layout = Layout.parse(options.layout)
         folder = ModelFolder.open(options.model, with_weights=options.init == "stored")
-        require_layout(layout, folder.architecture)
+        require_layout(layout, folder.architecture, options.interleave)
         return cls(options, layout, device, folder)
 
     def run(self, main: Callable[..., T], *args: Any) -> list[T]:
@@ -50,5 +50,10 @@ class Launch:
             sequence_parallel=not options.no_sequence_parallel,
             recompute=options.recompute,
             offload=options.offload,
+            shard_weights=options.shard_weights,
+            offload_optimizer=options.offload_optimizer,
+            interleave=options.interleave,
+            lora_rank=options.lora_rank,
+            lora_alpha=options.lora_alpha,
             seed=options.seed,
         )

@@ -1,23 +1,31 @@
 """A Hugging Face model spread over a mesh: loading it, its step and its export."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from isoshard.data.batches import Step, to_tokens
 from isoshard.data.documents import Document
 from isoshard.data.objective import to_examples
-from isoshard.data.plan import plan_step, to_tokens
+from isoshard.data.plan import plan_step
 from isoshard.errors import InputError, RunError
-from isoshard.kernels.random import fill_normal_, key_of
+from isoshard.kernels.precision import wide
+from isoshard.kernels.random import key_of
 from isoshard.mesh.machine import has_bf16
 from isoshard.mesh.mesh import Mesh
+from isoshard.model.adapter import is_adapter, merged, write_adapter
 from isoshard.model.export import write_folder
 from isoshard.model.folder import ModelFolder
-from isoshard.model.transformer import Seams, Transformer
+from isoshard.model.initial import initial_values
+from isoshard.model.transformer import Stage
+from isoshard.parallel.lora import Lora
+from isoshard.parallel.tensor import own_features
 from isoshard.parallel.tokens import Tokens
+from isoshard.parallel.weights import Weight
 from isoshard.training.bucket import Bucket
 from isoshard.training.options import (
     Init,
@@ -26,19 +34,25 @@ from isoshard.training.options import (
     choose_recompute,
     require_at_least,
     require_choice,
+    require_lora,
 )
-from isoshard.training.seams import choose_seams, require_layout
+from isoshard.training.pipeline import Pipeline
+from isoshard.training.seams import choose_seams, require_layout, stage_layers
 from isoshard.training.state import ShardedState
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+_DATA_AXES = ("ep", "fsdp", "dp")
 
 
 class Model:
     """Every rank of the mesh makes the same calls with the same arguments, and gets the same results.
 
     ``step`` counts the calls of ``backward``. With the seed, it decides the next one's dropout and masking.
-    ``targets`` is the number that the last ``backward`` or ``evaluate`` had.
+    ``targets`` is the number that the last ``backward`` or ``evaluate`` had. For a mixture of experts,
+    ``backward`` also leaves its ``aux_loss``, if that is on, and ``expert_tokens`` by layer and expert.
     """
+
+    _STAGE = Stage
 
     def __init__(
         self,
@@ -50,113 +64,181 @@ class Model:
         sequence_parallel: bool = True,
         recompute: Recompute | None = None,
         offload: bool = False,
+        shard_weights: bool = False,
+        offload_optimizer: bool = False,
+        interleave: int = 1,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         init: Init = "stored",
         seed: int = 0,
     ) -> None:
-        require_choice("precision", precision, Precision)
-        require_choice("init", init, Init)
         recompute = choose_recompute(recompute, offload)
-        require_choice("recompute", recompute, Recompute)
+        for name, value, choices in (
+            ("precision", precision, Precision),
+            ("init", init, Init),
+            ("recompute", recompute, Recompute),
+        ):
+            require_choice(name, value, choices)
         require_at_least("micro_tokens", micro_tokens, 1)
+        require_at_least("interleave", interleave, 1)
+        require_lora(lora_rank, lora_alpha)
         self.folder = (
             source if isinstance(source, ModelFolder) else ModelFolder.open(source, init == "stored")
         )
         self.mesh, self._arch = mesh, self.folder.architecture
-        require_layout(mesh.layout, self._arch)
+        require_layout(mesh.layout, self._arch, interleave)
         if precision == "auto":
             precision = "bf16" if all(mesh.job.gather_objects(has_bf16(mesh.device))) else "fp32"
-        self.precision = precision
-        token_ranks = mesh.ring.size * mesh.ulysses.size
-        self._micro_tokens = micro_tokens or token_ranks * (2048 if mesh.device.type == "cpu" else 8192)
-        self._seed, self.step, self.targets = seed, 0, 0
+        self.precision, self._micro_tokens, self._seed = precision, micro_tokens, seed
+        self.lora = Lora(lora_rank, lora_rank if lora_alpha is None else lora_alpha) if lora_rank else None
+        self.step = self.targets = 0
+        self.aux_loss: float | None = None
+        self.expert_tokens: list[list[int]] | None = None
 
-        self.seams, self._seat = choose_seams(mesh, sequence_parallel, recompute, offload)
-        self.module, units = self._build(self.seams)
-        self.state = ShardedState(units, mesh, _DTYPES[precision])
-        self.folder.require_tensors(self.state.shapes)
-        self.state.update(self._fill)
+        self.seams, self._seat = choose_seams(mesh, sequence_parallel, recompute, offload, self.lora)
+        placed = stage_layers(self._arch, mesh.pp.size, interleave if mesh.pp.size > 1 else 1)
+        stages = [
+            self._STAGE(self._arch, self.seams, layers) for layers in placed[mesh.pp.rank :: mesh.pp.size]
+        ]
+        self.module = nn.ModuleList(stages)
+        weights = [module for module in self.module.modules() if isinstance(module, Weight)]
+        for weight in weights:
+            weight.is_frozen = self.lora is not None and not any(map(is_adapter, weight.shapes))
+        is_sharded, units = shard_weights or mesh.fsdp.size > 1, [stage.units() for stage in stages]
+        self.state = ShardedState(units, mesh, _DTYPES[precision], is_sharded, offload_optimizer)
+        self.shapes = {name: shape for name, shape in self.state.shapes.items() if not is_adapter(name)}
+        self.folder.require_tensors(self.shapes)
+        self.state.update(self._fill, self.state.buckets)
+        features = len(own_features(self.seams.layout, self._arch.hidden))
+        self._pipeline = Pipeline(mesh, stages, self.state, self.seams.segments, features)
 
     def backward(self, documents: Sequence[Document]) -> float | None:
         """Take the gradient of a step's mean loss, in place of any earlier one, and return the loss.
 
-        A step without targets has neither.
+        A step without targets has neither. The gradient includes the balancing loss's.
         """
-        *earlier, last = self._micro_batches(documents, key_of(self._seed, self.step))
-        self.step, targets = self.step + 1, self.targets
-        self.state.clear_gradient(len(earlier) + 1)
-        if not targets:
+        batches = self._micro_batches(documents, key_of(self._seed, self.step))
+        self.step, self.aux_loss, self.expert_tokens = self.step + 1, None, None
+        self.state.clear_gradient(len(batches))
+        if not self.targets:
             return None
         with torch.enable_grad():
-            losses = [self._forward_backward(tokens, 1 / targets) for tokens in earlier]
-            with self.state.reducing():
-                losses.append(self._forward_backward(last, 1 / targets))
-        return self._sum_over_replicas(losses)
+            losses = self._pipeline.train(batches, 1 / self.targets)
+        self._collect_tallies(batches)
+        return self._total(losses)
 
     @torch.no_grad()
     def evaluate(self, documents: Sequence[Document]) -> float | None:
         """The mean loss over the documents' targets, without dropout, or None if there is none."""
-        losses = [self.module(tokens, 1.0) for tokens in self._micro_batches(documents, None)]
-        return self._sum_over_replicas(losses) / self.targets if self.targets else None
+        total = self._total(self._pipeline.evaluate(self._micro_batches(documents, None)))
+        return total / self.targets if self.targets else None
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each whole weight in turn, under its Hugging Face name."""
-        return ((name, self._weight(name)) for name in self.state.shapes)
+        """Each whole weight in turn, under its Hugging Face name, with any adapter merged in."""
+        return ((name, self._weight(name)) for name in self.shapes)
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """As ``weights``, for the gradients that ``backward`` took."""
+        """The gradients that ``backward`` took: as ``weights``, or under LoRA the adapters' alone."""
         if not self.state.has_gradient:
             raise RunError("there are no gradients: they last from backward() until the optimizer's step")
-        return ((name, self._whole(name, Bucket.gradient)) for name in self.state.shapes)
+        names = (name for name in self.state.shapes if name not in self.state.frozen)
+        return ((name, self._as_stored(name, self.state.whole(name, Bucket.gradient))) for name in names)
 
     def export(self, out: str | PathLike[str]) -> None:
         """Write a Hugging Face folder, in the dtypes that the weights came in, to a new or empty ``out``."""
+        self._write(out, write_folder, self.shapes, self._weight)
+
+    def export_adapter(self, out: str | PathLike[str]) -> None:
+        """Write the LoRA adapters alone, as a folder that PEFT loads."""
+        if self.lora is None:
+            raise InputError("the model has no adapters; give it a lora_rank")
+        shapes = {name: shape for name, shape in self.state.shapes.items() if is_adapter(name)}
+        self._write(out, write_adapter, shapes, self._master, self.lora)
+
+    def _write(
+        self,
+        out: str | PathLike[str],
+        write: Callable[..., None],
+        shapes: Mapping[str, tuple[int, ...]],
+        tensor_of: Callable[[str], Tensor],
+        *more: Any,
+    ) -> None:
         path = Path(out).resolve()
         if self.mesh.job.gather_objects(is_used(path))[0]:
             raise InputError(f"{out} is already in use; export to a new or empty folder")
         if self.mesh.rank == 0:
-            write_folder(path, self.folder, self.state.shapes, self._weight)
+            write(path, self.folder, shapes, tensor_of, *more)
         else:
-            for name in self.state.shapes:
-                self._weight(name)
+            for name in shapes:
+                tensor_of(name)
         self.mesh.job.gather_objects(None)  # on return, any rank may read the folder
 
-    def _build(self, seams: Seams) -> tuple[nn.Module, list[nn.Module]]:
-        """The module that takes tokens and a scale to a loss, and its units."""
-        module = Transformer(self._arch, seams)
-        return module, module.units()
+    def _master(self, name: str) -> Tensor:
+        if name not in self.state.frozen:
+            return self.state.whole(name, lambda bucket: bucket.master)
+        # What is held of a frozen weight may have been rounded, so it comes from where it first came.
+        whole = torch.empty(self.shapes[name], dtype=wide(self.state.dtype), device=self.mesh.device)
+        region = tuple(map(range, whole.shape))
+        return initial_values(
+            whole, self.folder, self._seed, name, self.state.frozen[name], whole.shape, region
+        )
 
     def _weight(self, name: str) -> Tensor:
-        return self._whole(name, lambda bucket: bucket.master)
+        return self._as_stored(name, merged(name, self.state.shapes, self._master, self.lora))
 
-    def _whole(self, name: str, share_of: Callable[[Bucket], Tensor]) -> Tensor:
-        return self.folder.oriented(name, self.state.whole(name, share_of)).contiguous()
+    def _as_stored(self, name: str, whole: Tensor) -> Tensor:
+        return self.folder.oriented(name, whole).contiguous()
 
     def _fill(self, bucket: Bucket) -> None:
         for piece in bucket.pieces():
-            values, fill = piece.within(bucket.master), piece.weight.fill
-            if self.folder.stored is not None:
-                values.copy_(self.folder.read(piece.name, piece.region))
-            elif fill in ("ones", "zeros"):
-                values.fill_(fill == "ones")
-            else:
-                std = self._arch.init_std * (self._arch.residual_init_scale if fill == "residual" else 1)
-                fill_normal_(values, self._seed, piece.name, *piece.region).mul_(std)
+            name, values = piece.name, piece.within(bucket.master)
+            initial_values(
+                values,
+                self.folder,
+                self._seed,
+                name,
+                piece.weight.fill,
+                self.state.shapes[name],
+                piece.region,
+            )
 
     def _micro_batches(self, documents: Sequence[Document], step_key: int | None) -> list[Tokens]:
         examples, mesh = to_examples(documents, self.folder, step_key), self.mesh
-        self.targets = sum(example.targets for example in examples)
-        plan = plan_step(examples, self._arch, mesh.dp.size, self._micro_tokens)
-        return [
-            to_tokens(batch, self._arch, self._seat, step_key, mesh.device) for batch in plan[mesh.dp.rank]
-        ]
+        self.targets, step = (
+            sum(example.targets for example in examples),
+            Step(step_key, sum(map(len, examples))),
+        )
+        replicas = mesh.layout.peers(mesh.rank, *_DATA_AXES)
+        micro_tokens = self._micro_tokens or _default_micro_tokens(mesh, step.tokens // len(replicas))
+        batches = plan_step(examples, self._arch, len(replicas), micro_tokens)[replicas.index(mesh.rank)]
+        return [to_tokens(batch, self._arch, self._seat, step, mesh.device) for batch in batches]
 
-    def _forward_backward(self, tokens: Tokens, scale: float) -> Tensor:
-        loss = self.module(tokens, scale)
-        loss.backward()
-        return loss.detach()
+    def _total(self, losses: list[Tensor]) -> float:
+        """A tensor axis's ranks all have its loss, so only the first counts."""
+        counted = [loss.double() for loss in losses if self.mesh.tp.rank == 0]
+        own = torch.stack([torch.zeros((), dtype=torch.float64, device=self.mesh.device), *counted]).sum()
+        return self.mesh.world.sum(own).wait().item()
 
-    def _sum_over_replicas(self, losses: list[Tensor]) -> float:
-        return self.mesh.replicas.sum(torch.stack(losses).double().sum()).wait().item()
+    def _collect_tallies(self, batches: list[Tokens]) -> None:
+        if (mixture := self._arch.mixture) is None:
+            return
+        names = self._arch.names
+        rows = {f"{names.layer}.{layer}.{names.router}": row for row, layer in enumerate(mixture.layers)}
+        table = torch.zeros(
+            len(rows), 1 + mixture.routing.experts, dtype=torch.float64, device=self.mesh.device
+        )
+        for tokens in batches:
+            for name, tally in tokens.tallies.items():
+                table[rows[name]] += tally
+        table = self.mesh.world.sum(table).wait().cpu()
+        self.aux_loss = table[:, 0].sum().item() if self._arch.has_balancing_loss else None
+        self.expert_tokens = table[:, 1:].long().tolist()
+
+
+def _default_micro_tokens(mesh: Mesh, replica_tokens: int) -> int:
+    most = mesh.ring.size * mesh.ulysses.size * (2048 if mesh.device.type == "cpu" else 8192)
+    # A pipeline idles unless it has several micro-batches for each of its ranks.
+    return most if mesh.pp.size == 1 else min(most, max(most // 8, replica_tokens // (4 * mesh.pp.size)))
 
 
 def is_used(path: Path) -> bool:

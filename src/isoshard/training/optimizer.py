@@ -31,7 +31,7 @@ class Optimizer:
         self.lr, self._kind, self._betas, self._weight_decay, self._clip = lr, kind, betas, weight_decay, clip
         self._state = model.state
         # Made now, or they would be strewn among a step's freed activations and fragment the heap for good.
-        buckets = self._state.buckets if kind == "adamw" else []
+        buckets = self._state.trained if kind == "adamw" else []
         self._moments = {bucket: bucket.master.new_zeros(2, len(bucket.master)) for bucket in buckets}
         self._updates = 0
 
@@ -46,12 +46,12 @@ class Optimizer:
         if not math.isfinite(norm):
             raise RunError(f"the gradient norm is {norm}, so the weights were left alone; try a lower rate")
         scale = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
-        self._state.update(lambda bucket: self._update(bucket, scale))
+        self._state.update(lambda bucket: self._update(bucket, scale), self._state.trained)
         self._updates += 1
         return norm
 
     def _update(self, bucket: Bucket, scale: float) -> None:
-        master, gradient = bucket.master, bucket.gradient()
+        master, gradient = bucket.master, bucket.gradient().to(bucket.master.device)
         if self._weight_decay:
             master[: bucket.decayed].mul_(1 - self.lr * self._weight_decay)
         if self._kind == "sgd":

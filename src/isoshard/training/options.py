@@ -33,13 +33,20 @@ class ModelOptions:
     seed: int
     recompute: Recompute | None = None
     offload: bool = False
+    shard_weights: bool = False
+    offload_optimizer: bool = False
+    interleave: int = 1
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
 
     def __post_init__(self) -> None:
         require_at_least("--batch-tokens", self.batch_tokens, 1)
         require_at_least("--micro-tokens", self.micro_tokens, 1)
         if not 0 <= self.seed < 2**64:
             raise InputError(f"--seed is {self.seed}, but must be from 0 to 2**64 - 1")
+        require_at_least("--interleave", self.interleave, 1)
         choose_recompute(self.recompute, self.offload)
+        require_lora(self.lora_rank, self.lora_alpha)
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,13 @@ def choose_recompute(recompute: Recompute | None, offload: bool) -> Recompute:
     if offload and recompute == "none":
         raise InputError("offload moves the inputs that recompute saves, but recompute is none; drop either")
     return recompute or ("full" if offload else "none")
+
+
+def require_lora(rank: int | None, alpha: float | None) -> None:
+    require_at_least("the LoRA rank", rank, 1)
+    require_at_least("the LoRA alpha", alpha, 0)
+    if alpha is not None and rank is None:
+        raise InputError(f"the LoRA alpha is {alpha}, but there is no LoRA rank; give one")
 
 
 def require_at_least(name: str, value: float | None, least: int) -> None:

@@ -1,11 +1,16 @@
 """Which implementation of each seam a layout stands for, and which layouts a model can take."""
 
+from isoshard.data.objective import MASK_RATE
 from isoshard.errors import InputError
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture
+from isoshard.model.cost import head_cost, layer_cost
 from isoshard.model.transformer import Seams
+from isoshard.parallel.experts import Experts
+from isoshard.parallel.layers import Targets
+from isoshard.parallel.lora import Lora
 from isoshard.parallel.ring import Ring
 from isoshard.parallel.segments import Segments
 from isoshard.parallel.tensor import TensorLayout
@@ -14,30 +19,51 @@ from isoshard.parallel.tensor2d import Tensor2D
 from isoshard.parallel.tokens import Seat, Share
 from isoshard.parallel.ulysses import Ulysses
 from isoshard.training.options import Recompute
+from isoshard.training.schedule import place_layers
+
+_TYPICAL_LENGTH = 2048  # of a document, for weighing attention against the products
+_EMBEDDING_SHARE = 0.02  # of a head's cost: it multiplies nothing, but its table is summed and updated
 
 
 def choose_seams(
-    mesh: Mesh, sequence_parallel: bool, recompute: Recompute, offload: bool
+    mesh: Mesh, sequence_parallel: bool, recompute: Recompute, offload: bool, lora: Lora | None
 ) -> tuple[Seams, Seat]:
-    layout: TensorLayout
-    if mesh.layout.tp_rows:
-        layout, sequence = Tensor2D(mesh.tp, mesh.grid), Share()
-    else:
-        layout, sequence = (
-            Tensor1D(mesh.tp, sequence_parallel),
-            _share(mesh.tp) if sequence_parallel else Share(),
-        )
-    seams = Seams(layout, Ulysses(mesh.ulysses, Ring(mesh.ring)), Segments(recompute, layout.copies, offload))
-    return seams, Seat(_share(mesh.cp), _share(mesh.grid.column), _share(mesh.ulysses), sequence)
+    is_grid = mesh.layout.tp_rows is not None
+    layout: TensorLayout = Tensor2D(mesh.tp, mesh.grid) if is_grid else Tensor1D(mesh.tp, sequence_parallel)
+    seams = Seams(
+        layout=layout,
+        attend=Ulysses(mesh.ulysses, Ring(mesh.ring)),
+        experts=Experts(mesh.ep, mesh.context, layout),
+        segments=Segments(recompute, layout.copies, offload),
+        targets=Targets(mesh.context),
+        lora=lora,
+    )
+    return seams, Seat(*map(_share, (mesh.cp, mesh.grid.column, mesh.ulysses, layout.sequence)))
 
 
-def require_layout(layout: Layout, arch: Architecture) -> None:
+def stage_layers(arch: Architecture, ranks: int, chunks: int) -> list[range]:
+    length = min(_TYPICAL_LENGTH, arch.max_positions)
+    layers, head = [layer_cost(arch, index, length) for index in range(arch.layers)], head_cost(arch, length)
+    return place_layers(
+        layers, _EMBEDDING_SHARE * head, head * (1 if arch.causal else MASK_RATE), ranks, chunks
+    )
+
+
+def require_layout(layout: Layout, arch: Architecture, interleave: int = 1) -> None:
     """Refuse a layout that this model cannot train under, naming some that it can."""
     by_heads = Layout(tp=layout.tp, tp_rows=layout.tp_rows, ulysses=layout.ulysses)
-    if layout.ep > 1 or layout.fsdp > 1 or layout.pp > 1:
-        cause = "models do not train under ep, fsdp or pp yet"
-    elif layout.grid[1] * layout.ulysses > arch.heads:
+    experts = arch.mixture.routing.experts if arch.mixture else 0
+    if layout.grid[1] * layout.ulysses > arch.heads:
         cause = f"the model has {arch.heads} query heads, so {by_heads} would leave a rank with none"
+    elif layout.pp > arch.layers:
+        cause = f"the model has {arch.layers} layers, so pp={layout.pp} would leave a rank with none"
+    elif layout.ep > max(experts, 1):
+        cause = f"the model has {experts} experts, so ep={layout.ep} would leave a rank with none"
+    elif layout.pp > 1 and layout.pp * interleave > arch.layers:
+        raise InputError(
+            f"the model has {arch.layers} layers, too few for {interleave} stages on each rank of "
+            f"pp={layout.pp}; interleave at most {arch.layers // layout.pp}"
+        )
     else:
         return
     sizes = [tp for tp in range(min(arch.heads, layout.ranks), 0, -1) if layout.ranks % tp == 0]

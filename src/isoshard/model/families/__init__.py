@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from isoshard.model.architecture import Architecture
-from isoshard.model.families import bert, gpt2, llama
+from isoshard.model.families import bert, gpt2, llama, mixtures
 from isoshard.model.settings import Settings
 
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
@@ -11,6 +11,8 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "mistral": llama.mistral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "mixtral": mixtures.mixtral,
+    "qwen3_moe": mixtures.qwen3_moe,
     "gpt2": gpt2.gpt2,
     "bert": bert.bert,
 }

@@ -10,25 +10,22 @@ from isoshard.model.settings import Settings
 
 def llama(config: Settings) -> Architecture:
     windows = (None,) * config.size("num_hidden_layers")
-    return _decoder(
-        config, "Llama", windows, mlp_bias=bool(config.get("mlp_bias")), **_attention_bias(config)
-    )
+    return decoder(config, "Llama", windows, mlp_bias=bool(config.get("mlp_bias")), **attention_bias(config))
 
 
 def mistral(config: Settings) -> Architecture:
-    window = None if config.get("sliding_window") is None else config.size("sliding_window")
-    return _decoder(config, "Mistral", (window,) * config.size("num_hidden_layers"))
+    return decoder(config, "Mistral", same_window(config))
 
 
 def qwen2(config: Settings) -> Architecture:
-    return _decoder(config, "Qwen2", _windows_by_layer(config), qkv_bias=True)
+    return decoder(config, "Qwen2", _windows_by_layer(config), qkv_bias=True)
 
 
 def qwen3(config: Settings) -> Architecture:
-    return _decoder(config, "Qwen3", _windows_by_layer(config), qk_norm=True, **_attention_bias(config))
+    return decoder(config, "Qwen3", _windows_by_layer(config), qk_norm=True, **attention_bias(config))
 
 
-def _decoder(config: Settings, family: str, windows: tuple[int | None, ...], **fields: Any) -> Architecture:
+def decoder(config: Settings, family: str, windows: tuple[int | None, ...], **fields: Any) -> Architecture:
     config.require("architectures", [f"{family}ForCausalLM"])
     config.require("hidden_act", "silu", "swish")
     config.require("is_causal", True)
@@ -56,9 +53,14 @@ def _decoder(config: Settings, family: str, windows: tuple[int | None, ...], **f
     )
 
 
-def _attention_bias(config: Settings) -> dict[str, bool]:
+def attention_bias(config: Settings) -> dict[str, bool]:
     bias = bool(config.get("attention_bias"))
     return {"qkv_bias": bias, "attention_out_bias": bias}
+
+
+def same_window(config: Settings) -> tuple[int | None, ...]:
+    window = None if config.get("sliding_window") is None else config.size("sliding_window")
+    return (window,) * config.size("num_hidden_layers")
 
 
 def _windows_by_layer(config: Settings) -> tuple[int | None, ...]:

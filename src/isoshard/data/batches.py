@@ -1,0 +1,83 @@
+"""From a micro-batch's documents to the tokens that one seat of the layout takes."""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isoshard.data.documents import IGNORED, Integers
+from isoshard.data.objective import Example
+from isoshard.data.plan import MicroBatch
+from isoshard.model.architecture import Architecture
+from isoshard.parallel.balance_plan import fair_shares, transfers
+from isoshard.parallel.route import Moves
+from isoshard.parallel.shards import Shard, place
+from isoshard.parallel.tokens import Seat, Tokens
+
+
+class Step(NamedTuple):
+    key: int | None  # None in evaluation
+    tokens: int
+
+
+def to_tokens(batch: MicroBatch, arch: Architecture, seat: Seat, step: Step, device: torch.device) -> Tokens:
+    def on_device(array: Integers) -> Tensor:
+        return torch.from_numpy(array).to(device, non_blocking=True)
+
+    examples, rows = {example.number: example for example in batch}, seat.row.size
+    shards = place(
+        {n: len(example) for n, example in examples.items()}, seat.cp.size * rows, set(arch.reaches)
+    )
+    parts = [shard.split(seat.ulysses.size) for shard in shards]
+    # For each tensor axis of this replica, what its holders hold.
+    groups = [
+        [held for row in range(rows) for held in parts[cp * rows + row][ulysses].split(seat.sequence.size)]
+        for cp, ulysses in product(range(seat.cp.size), range(seat.ulysses.size))
+    ]
+    group, holder = (
+        seat.cp.rank * seat.ulysses.size + seat.ulysses.rank,
+        seat.row.rank * seat.sequence.size + seat.sequence.rank,
+    )
+    answers = [[_taken(examples, "answers", held) for held in peers] for peers in zip(*groups, strict=True)]
+    wanted = [[x[x != IGNORED] for x in peers] for peers in answers]
+    # Rows move between like holders. Taken as kinds, the holders also even out the tensor axes' totals.
+    counts = np.array([list(map(len, peers)) for peers in wanted]).T
+    shares = fair_shares(counts)
+    evened = (_evened(peers, counts[:, [i]], shares[:, [i]], group) for i, peers in enumerate(wanted))
+    targets, moves = zip(*evened, strict=True)
+    return Tokens(
+        ids=on_device(_taken(examples, "ids", *groups[group])),
+        sizes=list(map(len, groups[group])),
+        held=groups[group][holder],
+        positions=parts[seat.cp.rank * rows + seat.row.rank][seat.ulysses.rank].coordinates(device)[1],
+        shards=shards,
+        target_rows=on_device(np.flatnonzero(answers[holder][group] != IGNORED)),
+        target_moves=moves[holder],
+        target_ids=on_device(np.concatenate(targets)),
+        target_sizes=list(map(len, targets)),
+        step_key=step.key,
+        step_tokens=step.tokens,
+        documents=on_device(np.array(sorted(examples), dtype=np.int64)),
+    )
+
+
+def _taken(examples: Mapping[int, Example], field: str, *shards: Shard) -> Integers:
+    pieces = (getattr(examples[n], field)[start:stop] for shard in shards for n, start, stop in shard.pieces)
+    return np.concatenate([np.empty(0, dtype=np.int64), *pieces])
+
+
+def _evened(
+    targets: list[Integers], counts: Integers, shares: Integers, rank: int
+) -> tuple[Integers, Moves | None]:
+    """The targets that ``rank`` has once all ranks' are balanced, and the moves that bring their rows."""
+    if (shares == counts).all():
+        return targets[rank], None
+    sent, received = (table[:, 0] for table in transfers(counts, shares, rank))
+    arriving = [
+        targets[source][transfers(counts, shares, int(source))[0][:rank].sum() :][: received[source]]
+        for source in np.flatnonzero(received)
+    ]
+    return np.concatenate([targets[rank][:0], *arriving]), Moves(sent.tolist(), received.tolist())

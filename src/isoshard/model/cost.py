@@ -1,0 +1,38 @@
+"""The multiplications of a forward pass, by which documents and layers are dealt to ranks."""
+
+from collections import Counter
+from functools import lru_cache
+
+from isoshard.kernels.block import Reach
+from isoshard.model.architecture import Architecture
+from isoshard.parallel.shards import attention_work
+
+
+def layer_cost(arch: Architecture, layer: int, length: int) -> int:
+    """For a document of ``length`` tokens."""
+    return length * _products(arch, layer) + _attention(arch, arch.reaches[layer], length)
+
+
+def head_cost(arch: Architecture, targets: int) -> int:
+    return targets * arch.hidden * arch.vocabulary
+
+
+def document_cost(arch: Architecture, length: int, targets: int) -> int:
+    products, reaches = _totals(arch)
+    attention = sum(layers * _attention(arch, reach, length) for reach, layers in reaches.items())
+    return length * products + attention + head_cost(arch, targets)
+
+
+@lru_cache(maxsize=4)
+def _totals(arch: Architecture) -> tuple[int, Counter[Reach]]:
+    return sum(_products(arch, layer) for layer in range(arch.layers)), Counter(arch.reaches)
+
+
+def _products(arch: Architecture, layer: int) -> int:
+    mixture = arch.mixture_in(layer)
+    units = mixture.units * mixture.routing.chosen if mixture else arch.mlp
+    return arch.hidden * (2 * (arch.heads + arch.kv_heads) * arch.head_size + (2 + arch.is_gated) * units)
+
+
+def _attention(arch: Architecture, reach: Reach, length: int) -> int:
+    return 2 * arch.heads * arch.head_size * attention_work(length, reach)

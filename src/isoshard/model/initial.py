@@ -1,0 +1,31 @@
+"""The values that a run starts from: those stored, or random ones that are the same under every layout."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from isoshard.kernels.precision import wide
+from isoshard.kernels.random import fill_normal_
+from isoshard.model.adapter import is_adapter
+from isoshard.model.folder import ModelFolder
+from isoshard.parallel.weights import Fill, Region
+
+
+def initial_values(
+    out: Tensor, model: ModelFolder, seed: int, name: str, fill: Fill, shape: Sequence[int], region: Region
+) -> Tensor:
+    """Fill ``out`` with a ``region`` of the tensor ``name``, whose whole has ``shape``."""
+    if model.stored is not None and not is_adapter(name):
+        return out.copy_(model.read(name, region))
+    if fill in ("ones", "zeros"):
+        return out.fill_(fill == "ones")
+    arch = model.architecture
+    # An adapter has the variance of PEFT's, which is uniform.
+    std = {
+        "normal": arch.init_std,
+        "residual": arch.init_std * arch.residual_init_scale,
+        "adapter": (3 * shape[1]) ** -0.5,
+    }
+    exact = out if out.dtype is wide(out.dtype) else torch.empty_like(out, dtype=torch.float32)
+    return out.copy_(fill_normal_(exact, seed, name, *region).mul_(std[fill]))

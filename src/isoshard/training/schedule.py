@@ -1,0 +1,70 @@
+"""Where a pipeline's layers lie, and the order in which each rank works (Narayanan et al. 2021).
+
+The layers are cut into ``ranks * chunks`` stages, and stage s lies on rank ``s % ranks``. With one chunk
+the schedule is one-forward-one-backward, and with more it is the interleaved one.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise, permutations
+from typing import NamedTuple
+
+import numpy as np
+
+from isoshard.mesh.layout import even_sizes
+
+
+class Pass(NamedTuple):
+    is_forward: bool
+    chunk: int
+    micro_batch: int
+
+
+def schedule(rank: int, ranks: int, chunks: int, micro_batches: int) -> list[Pass]:
+    """Forward passes until the first gradient can be back, and then one of each in turn."""
+    forwards, backwards = (
+        _in_rounds(is_forward, ranks, chunks, micro_batches) for is_forward in (True, False)
+    )
+    ahead = min(in_flight(rank, ranks, chunks, micro_batches) - 1, len(forwards))
+    steady = [one for pair in zip(forwards[ahead:], backwards, strict=False) for one in pair]
+    return forwards[:ahead] + steady + backwards[len(forwards) - ahead :]
+
+
+def in_flight(rank: int, ranks: int, chunks: int, micro_batches: int) -> int:
+    """The most forward passes whose activations wait on ``rank`` at once."""
+    return (ranks - 1 - rank) * min(chunks, 2) + (chunks - 1) * _rounds(ranks, micro_batches)[0] + 1
+
+
+def _rounds(ranks: int, micro_batches: int) -> list[int]:
+    """A round's micro-batches pass one chunk before the next. With as many as ranks, none has to wait."""
+    return even_sizes(micro_batches, max(1, micro_batches // ranks))
+
+
+def _in_rounds(is_forward: bool, ranks: int, chunks: int, micro_batches: int) -> list[Pass]:
+    return [
+        Pass(is_forward, chunk, micro_batch)
+        for start, stop in pairwise(accumulate(_rounds(ranks, micro_batches), initial=0))
+        for chunk in range(chunks)[:: 1 if is_forward else -1]
+        for micro_batch in range(start, stop)
+    ]
+
+
+def place_layers(layers: Sequence[float], first: float, last: float, ranks: int, chunks: int) -> list[range]:
+    """Each stage's layers, at least one, given their costs and those of the embedding and the head."""
+    totals, stages = np.cumsum([0, *layers], dtype=np.float64), ranks * chunks
+
+    def unevenness(counts: list[int]) -> tuple[float, ...]:
+        costs = np.diff(totals[np.cumsum([0, *counts])])
+        costs[0] += first
+        costs[-1] += last
+        by_rank = costs.reshape(chunks, ranks).sum(axis=0)
+        return tuple(round(x / totals[-1], 9) for x in (by_rank.max(), by_rank.std(), costs.std()))
+
+    counts = even_sizes(len(layers), stages)[::-1]  # later stages have fewer activations waiting
+    best, is_settled = unevenness(counts), False
+    while not is_settled:
+        is_settled = True
+        for giver, taker in permutations(range(stages), 2):
+            trial = [count - (stage == giver) + (stage == taker) for stage, count in enumerate(counts)]
+            if trial[giver] and (score := unevenness(trial)) < best:
+                counts, best, is_settled = trial, score, False
+    return [range(*pair) for pair in pairwise(accumulate(counts, initial=0))]
