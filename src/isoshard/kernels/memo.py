@@ -49,7 +49,7 @@ def remembered(kind: Kind, compute: Callable[[], Results]) -> Results:
 
 
 def is_recomputed() -> bool:
-    """Whether this code will run again in backward, or is doing so now."""
+    """Whether this code is under recompute, and so should keep no more than it must."""
     return _memo.get() is not None
 
 

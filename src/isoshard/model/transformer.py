@@ -15,6 +15,7 @@ from isoshard.parallel.experts import Experts, Router
 from isoshard.parallel.layers import Dropout, Embedding, Head, Linear, Norm, Table, Targets
 from isoshard.parallel.lora import Lora
 from isoshard.parallel.segments import Segments
+from isoshard.parallel.selective import cheap
 from isoshard.parallel.tensor import Hidden, TensorLayout, Whole
 from isoshard.parallel.tokens import Tokens
 from isoshard.parallel.weights import Weight
@@ -123,7 +124,7 @@ class Residual(nn.Module):
     def forward(self, x: Tensor, tokens: Tokens, *more: Rotate) -> Tensor:
         if self.post_norm:
             return self.norm(x + self.dropout(self.branch(x, tokens, *more), tokens))
-        return x + self.dropout(self.branch(self.norm(x), tokens, *more), tokens)
+        return x + self.dropout(self.branch(cheap(self.norm, x), tokens, *more), tokens)
 
 
 class Attention(nn.Module):
@@ -171,7 +172,7 @@ class MLP(nn.Module):
         self.down = Linear(layout, units, [(at + names.down, hidden)], arch.mlp_bias, "residual", seams.lora)
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        units = self.activate(self.up(x, tokens.rows))
+        units = cheap(self.activate, self.up(x, tokens.rows))
         with unread_by_backward(self.ends_layer):
             return self.down(units, tokens.rows)
 
@@ -192,7 +193,7 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         choices, shares = self.router(x, tokens)
         trip = self.seam.trip(choices, self.count)
-        units = self.activate(self.up(trip.dispatch(x), trip.rows))
+        units = cheap(self.activate, self.up(trip.dispatch(x), trip.rows))
         return trip.combine(self.down(units, trip.rows), shares)
 
 

@@ -32,11 +32,11 @@ class Trip(NamedTuple):
     chosen: int
 
     def dispatch(self, x: Tensor) -> Tensor:
-        return self.route.apply(x[:, None].expand(-1, self.chosen, -1).flatten(0, 1))
+        return self.route.apply(x.expand(self.chosen, -1, -1).flatten(0, 1))
 
     def combine(self, y: Tensor, shares: Tensor) -> Tensor:
-        answers = self.route.restore(y).unflatten(0, shares.shape)
-        return (answers * shares.to(y.dtype)[..., None]).sum(dim=1)
+        answers = self.route.restore(y).unflatten(0, shares.t().shape)
+        return (answers * shares.t().to(y.dtype).contiguous()[..., None]).sum(dim=0)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Experts:
         moves = Moves(sent.tolist(), arriving[joined.rank].sum(axis=1).tolist())
         products = Grouped(arriving.reshape(-1, len(cut.own)), choices.device)
         rows = Rows(arriving.sum(axis=(1, 2)).tolist(), products)
-        return Trip(Route(axis, moves, Order.sorting(choices.flatten())), rows, choices.shape[1])
+        return Trip(Route(axis, moves, Order.sorting(choices.t().flatten())), rows, choices.shape[1])
 
 
 class Router(nn.Module):

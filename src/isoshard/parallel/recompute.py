@@ -58,9 +58,12 @@ def run_segment(
     kwargs: dict[str, Any],
     moved: Sequence[Tensor],
     stash: Stash,
-    replay_generators: bool = True,
+    **options: Any,
 ) -> T:
-    """Checkpoint a call. The second run takes ``moved`` from ``stash``, the rest as they are."""
+    """Checkpoint a call. The second run takes ``moved`` from ``stash``, the rest as they are.
+
+    ``options`` are those of PyTorch's ``checkpoint``.
+    """
     leaves, structure = tree_flatten((args, kwargs))
     tensors = list({id(x): x for x in (*moved, *leaves) if isinstance(x, Tensor)}.values())
     numbers = {id(x): number for number, x in enumerate(tensors)}
@@ -78,7 +81,7 @@ def run_segment(
 
     devices = [x.new_empty(0) for x in moved]  # tell PyTorch whose generators and autocast to replay
     stayed = tensors[len(moved) :]
-    return checkpoint(segment, devices, *stayed, use_reentrant=False, preserve_rng_state=replay_generators)
+    return checkpoint(segment, devices, *stayed, use_reentrant=False, **options)
 
 
 def _is_movable(x: Tensor, axis: Axis | None, offload: bool) -> bool:

@@ -1,12 +1,12 @@
 """The recompute seam: what a layer keeps for backward, and where.
 
-=========  ==================================  ================================
-mode       keeps, besides the layer's input    backward computes again
-=========  ==================================  ================================
-selective  products, attention and routing     norms, rotations and activations
-most       attention and routing               those and the products
-full       nothing                             the whole layer
-=========  ==================================  ================================
+=========  ===================================  ==========================================
+mode       keeps, besides the layer's input     backward computes again
+=========  ===================================  ==========================================
+selective  what products and attention gave     norms, activations and attention's weights
+most       attention's output, and the routing  all else in the layer
+full       nothing                              the whole layer
+=========  ===================================  ==========================================
 """
 
 import math
@@ -21,16 +21,13 @@ from isoshard.mesh.axis import Axis
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.recompute import run_segment
+from isoshard.parallel.selective import keeping_recipes
 from isoshard.parallel.stash import Stash
 from isoshard.parallel.tokens import Tokens
 
 TILE_TOKENS = 2048  # on a CPU; a GPU needs larger products and takes four times as many
 
-_KEPT: dict[str, tuple[Kind, ...]] = {
-    "selective": ("product", "attention", "routing"),
-    "most": ("attention", "routing"),
-    "full": (),
-}
+_KEPT: dict[str, tuple[Kind, ...]] = {"most": ("attention", "routing"), "full": ()}  # from a first run
 
 TokenWise = Callable[[Tensor, Tokens], Tensor]
 
@@ -39,7 +36,7 @@ class Segments:
     """The ranks of ``copies`` have the same inputs, so each keeps a share. All wait in one buffer."""
 
     def __init__(self, mode: str, copies: Axis, offload: bool = False) -> None:
-        self._kept, self._copies = _KEPT.get(mode), copies
+        self._mode, self._copies = mode, copies
         is_offloaded = offload and copies.device.type == "cuda"
         self._workspace = Workspace(
             torch.device("cpu") if is_offloaded else copies.device, pinned=is_offloaded
@@ -52,30 +49,35 @@ class Segments:
 
     def rewind(self, segments: int, x: Tensor) -> None:
         """Begin a pass of that many segments, with inputs like ``x``. The slot's last must be over."""
-        if self._kept is not None and torch.is_grad_enabled():
+        if self._mode != "none" and torch.is_grad_enabled():
             share = even_sizes(x.numel(), self._copies.size)[self._copies.rank]
             rows = self._workspace.get(self.slot, (segments, share), x.dtype)
             self._free, self._latest = [row.data for row in rows], None
             self.used_bytes = 0 if self._is_offloaded else rows.nbytes
 
     def run(self, layer: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
-        if self._kept is None or not torch.is_grad_enabled():
+        if self._mode == "none" or not torch.is_grad_enabled():
             return layer(x, *rest)
-        memo = Memo(self._kept)
+        memo = Memo(_KEPT.get(self._mode, ()))
 
         def remembering(x: Tensor) -> Tensor:
             with memo.running():
                 return layer(x, *rest)
 
         axis = self._copies if self._copies.size > 1 else None
-        self._latest = Stash([x], axis, lambda _: self._free.pop(), self._latest)
-        # The layers' random numbers are a function of coordinates, so there is no generator to replay.
-        return run_segment(remembering, (x,), {}, [x], self._latest, replay_generators=False)
+        self._latest = stash = Stash([x], axis, lambda _: self._free.pop(), self._latest)
+        if self._mode == "selective":
+            with keeping_recipes(x, lambda: stash.fetch()[0]):
+                return remembering(x)
+        # The layers' random numbers are a function of coordinates, so there is nothing to replay or check.
+        return run_segment(
+            remembering, (x,), {}, [x], stash, preserve_rng_state=False, determinism_check="none"
+        )
 
     def finish_in_tiles(self, block: TokenWise, x: Tensor, tokens: Tokens) -> Tensor:
-        """A segment's last block. Where its products are not kept, it runs on a tile of tokens at a time."""
+        """A segment's last block. If it will run again anyway, it runs on a tile of tokens at a time."""
         count = math.ceil(sum(tokens.sizes) / (TILE_TOKENS * (1 if x.is_cpu else 4)))
-        if count <= 1 or self._kept is None or "product" in self._kept:
+        if count <= 1 or self._mode not in _KEPT:
             return block(x, tokens)
         return _InTiles.apply(x, block, tokens.tiles(count))
 

@@ -22,6 +22,7 @@ from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.weights import Box, Region, Weight
 
 ALIGNMENT = 256  # elements; every weight and every share starts on a multiple
+_STRETCH = 1 << 18  # elements
 
 
 class Storage(NamedTuple):
@@ -138,8 +139,8 @@ class Bucket:
         let_go(self.values)
 
     def clear_gradient(self, micro_batches: int = 1) -> None:
-        # The products of a lone micro-batch come out in the compute dtype, so they can travel in it.
-        is_narrow = self.is_sharded or (micro_batches == 1 and self._replicas.size > 1)
+        # The products of a lone micro-batch come out in the compute dtype, so they can wait and travel in it.
+        is_narrow = self.is_sharded or micro_batches == 1
         self._sent_dtype = self.values.dtype if is_narrow else self.master.dtype
         self._scattering: Pending | None = None
         self._part_sum: Tensor | None = None
@@ -176,12 +177,18 @@ class Bucket:
         if self._reduced is None:
             self.settle()
             part, self._part_sum = self._take_terms() if self._part_sum is None else self._part_sum, None
-            self._reduced = self._replicas.scatter_sum(part, self._share_sizes, self.master.dtype)
+            dtype = self.master.dtype if self._replicas.size > 1 else None
+            self._reduced = self._replicas.scatter_sum(part, self._share_sizes, dtype)
 
     def gradient(self) -> Tensor:
-        """This rank's share of the summed gradient."""
+        """This rank's share of the summed gradient. A lone term may be in the compute dtype."""
         assert self._reduced is not None
         return self._reduced.wait()
+
+    def stretches(self) -> list[slice]:
+        """The share, in parts that a CPU's cache holds while they are widened and used."""
+        step = _STRETCH * torch.get_num_threads() if self.master.is_cpu else len(self.master)
+        return [slice(start, start + step) for start in range(0, len(self.master), step)]
 
     def publish(self) -> Pending:
         """Start bringing every holder's ``values`` up to date with the masters."""
@@ -199,7 +206,9 @@ class Bucket:
                 at += box.size
 
     def _take_terms(self) -> Tensor:
-        terms, end = self.terms(self._sent_dtype).to(self._sent_dtype), 0
+        terms, end = self.terms(self._sent_dtype), 0
+        if self.is_sharded or self._replicas.size > 1:
+            terms = terms.to(self._sent_dtype)
         for slot in self.slots:
             if slot.written:
                 if end < slot.span.start:

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 from isoshard.errors import RunError
@@ -51,16 +52,24 @@ class Optimizer:
         return norm
 
     def _update(self, bucket: Bucket, scale: float) -> None:
-        master, gradient = bucket.master, bucket.gradient().to(bucket.master.device)
         if self._weight_decay:
-            master[: bucket.decayed].mul_(1 - self.lr * self._weight_decay)
-        if self._kind == "sgd":
-            master.add_(gradient, alpha=-self.lr * scale)
-            return
-        mean, mean_square = self._moments[bucket]
+            bucket.master[: bucket.decayed].mul_(1 - self.lr * self._weight_decay)
+        for stretch in bucket.stretches():
+            master = bucket.master[stretch]
+            gradient = bucket.gradient()[stretch].to(master)
+            if self._kind == "sgd":
+                master.add_(gradient, alpha=-self.lr * scale)
+            else:
+                self._adam(
+                    master,
+                    gradient.mul_(scale) if scale < 1 else gradient,
+                    *self._moments[bucket][:, stretch],
+                )
+
+    def _adam(self, master: Tensor, gradient: Tensor, mean: Tensor, mean_square: Tensor) -> None:
         adamw(
             [master],
-            [gradient.mul_(scale) if scale < 1 else gradient],
+            [gradient],
             [mean],
             [mean_square],
             [],

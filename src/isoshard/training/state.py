@@ -117,7 +117,8 @@ class ShardedState:
 
     def gradient_norm(self) -> float:
         # Row by row, as one fp32 sum over millions of terms would lose digits.
-        rows = [torch.linalg.vector_norm(b.gradient().view(-1, ALIGNMENT), dim=1) for b in self.trained]
+        parts = (bucket.gradient()[stretch] for bucket in self.trained for stretch in bucket.stretches())
+        rows = [torch.linalg.vector_norm(x.view(-1, ALIGNMENT), dim=1, dtype=wide(x.dtype)) for x in parts]
         squares = torch.cat([torch.zeros(1, device=self.mesh.device), *rows]).double().square_()
         return self.mesh.world.sum(squares.sum()).wait().sqrt().item()
 
