@@ -1,6 +1,6 @@
 """Time isoshard beside its peers on two CPU ranks, in turn, and print Markdown tables.
 
-make bench ARGS="--chats gsm8k-chat.jsonl"
+make bench ARGS="--chats gsm8k-chat.jsonl --text shakespeare.txt"
 """
 
 import argparse
@@ -14,6 +14,7 @@ from statistics import median
 
 import balancing
 import memory
+import storage
 import traffic
 import variants
 from harness import launch, table
@@ -74,10 +75,12 @@ def main() -> None:
     parts |= {name: partial(variants.compare, name) for name in variants.COMPARISONS}
     parts |= {"partition": memory.partition, "capacity": memory.capacity}
     parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}
+    parts |= {"save": storage.saving, "prepare": storage.preparing}
     everything = list(parts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}")
     parser.add_argument("--chats", type=Path, help="a .jsonl file of chats, for workload C")
+    parser.add_argument("--text", type=Path, help="a text file of about a megabyte, for prepare")
     parser.add_argument("--rounds", type=int, default=2, help="how often each contender takes its turn")
     parser.add_argument("--only", default="", help="a regular expression that picks contenders")
     options = parser.parse_args()
@@ -85,6 +88,8 @@ def main() -> None:
         parser.error(f"{', '.join(unknown)} is not among {', '.join(everything)}")
     if "C" in options.parts and options.chats is None:
         parser.error("workload C needs --chats")
+    if "prepare" in options.parts and options.text is None:
+        parser.error("prepare needs --text")
     for part in options.parts:
         parts[part](options)
 

@@ -57,7 +57,7 @@ def _mean_sent(folder: str, text: str, tokens: int) -> float:
         def axes(self, wanted):
             return [
                 isoshard.Axis(
-                    0, len(ranks), ranks, self.device, None, Silent() if ranks[1:] else None, self.traffic
+                    0, len(ranks), ranks, self.device, None, Silent() if ranks[1:] else None, self.log
                 )
                 for ranks in wanted
             ]
@@ -68,6 +68,6 @@ def _mean_sent(folder: str, text: str, tokens: int) -> float:
         folder, isoshard.Mesh(layout, job), precision="bf16", init="random", micro_tokens=tokens
     )
     (batch,) = model._micro_batches(random_documents(model.folder.architecture, tokens // 512, 512, 0), 0)
-    before = job.traffic.sent
+    before = job.log.sent
     model._pipeline.train([batch], 1.0)
-    return job.traffic.sent - before
+    return job.log.sent - before

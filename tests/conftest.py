@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,3 +26,18 @@ def on_ranks():
     pools = Pools()
     yield pools.run
     pools.close()
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Runs the command in this process, and gives its exit status, output and errors."""
+    from isoshard.cli.app import main
+
+    def call(*arguments):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["isoshard", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capfd.readouterr()
+
+    return call

@@ -4,9 +4,11 @@ import gc
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import isoshard
 from isoshard.mesh.machine import allocated_bytes
+from isoshard.mesh.transport import GroupTransport
 from isoshard.tools.bench import LayersAlone, Stopwatch
 
 needs_allocator_counts = pytest.mark.skipif(
@@ -77,3 +79,27 @@ def kept(mesh, folder, lengths, layers_only=False, **options):
         gc.collect()
         model.backward(documents)
     return watch.activations, sum(box.numel() for box in held_boxes(model).values())
+
+
+_GLOO = {}
+
+
+def gloo_axis(mesh):
+    if mesh.size not in _GLOO:
+        group = dist.new_group(backend="gloo")
+        _GLOO[mesh.size] = isoshard.Axis(
+            mesh.rank, mesh.size, mesh.world.ranks, mesh.device, group, GroupTransport(group)
+        )
+    return _GLOO[mesh.size]
+
+
+def two_more_steps(mesh, folder, documents, path, **options):
+    model = isoshard.Model(folder, mesh, precision="fp64", **options)
+    optimizer = isoshard.Optimizer(model, lr=0.01)
+    with isoshard.Checkpoints(path, optimizer) as store:
+        progress = store.restore()
+        for _ in range(2):
+            model.backward(documents)
+            optimizer.step()
+            store.save({"from": progress and progress["to"], "to": model.step})
+    return progress, dict(model.weights())

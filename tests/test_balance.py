@@ -45,10 +45,10 @@ def balanced(mesh, kinds_by_rank, replicated=False):
     """The kinds and the numbers of the tokens that this rank ends with."""
     own = torch.tensor(kinds_by_rank[mesh.rank], dtype=torch.int64)
     numbers = torch.arange(len(own)) + sum(map(len, kinds_by_rank[: mesh.rank]))
-    before = mesh.job.traffic.sent
+    before = mesh.job.log.sent
     given = [kind for kinds in kinds_by_rank for kind in kinds] if replicated else own
     plan = isoshard.balance(given, mesh.tp, replicated=replicated)
-    assert not replicated or mesh.job.traffic.sent == before
+    assert not replicated or mesh.job.log.sent == before
     arrived = plan.apply(numbers)
     assert plan.apply(own).equal(plan.kinds)
     for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.complex64):

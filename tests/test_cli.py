@@ -12,11 +12,11 @@ import pytest
 import torch
 import transformers
 from oracle import assert_tensors_match, load_reference, make_documents, make_model, reference_loss
+from runs import assert_same_run, close_to, metrics
 from safetensors.torch import load_file
 from tokenizer import add_tokenizer
 
 from isoshard import Document
-from isoshard.cli.app import main
 
 DOCUMENTS = [*make_documents((9, 13, 17, 3, 20, 8)), Document([1] * 30, [-100] * 30), *make_documents((5,))]
 STEPS = [DOCUMENTS[:2], DOCUMENTS[2:4], DOCUMENTS[4:6], DOCUMENTS[6:7], DOCUMENTS[7:]]
@@ -31,33 +31,6 @@ def inputs(tmp_path_factory):
     rows = [{"input_ids": d.ids.tolist(), "labels": d.labels.tolist()} for d in DOCUMENTS]
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / "model", folder / "data.jsonl"
-
-
-@pytest.fixture
-def cli(monkeypatch, capfd):
-    def call(*arguments):
-        capfd.readouterr()
-        monkeypatch.setattr(sys, "argv", ["isoshard", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capfd.readouterr()
-
-    return call
-
-
-def metrics(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-
-
-def close_to(value, tolerance):
-    return None if value is None else pytest.approx(value, rel=tolerance)
-
-
-def assert_same_run(out, expected):
-    for line, other in zip(metrics(out), metrics(expected), strict=True):
-        for key in ("step", "loss", "grad_norm", "lr", "tokens", "targets"):
-            assert line[key] == close_to(other[key], 1e-9)
-    assert_tensors_match(*(load_file(run / "model" / "model.safetensors") for run in (out, expected)), 1e-9)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +98,7 @@ def test_tokenising_ends_before_any_rank_can_wait_for_it(cli, inputs, tmp_path, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(
         "isoshard.training.launch.run",
-        lambda *_, **__: cached_at_launch.extend(tmp_path.glob("*/*/tokens.bin")),
+        lambda *_, **__: cached_at_launch.extend(tmp_path.glob("*/*/tokens.bin")) or [(1, 1)],
     )
     assert cli("train", *inputs, "--out", tmp_path / "run", "--layout", "dp=2")[0] == 0
     assert len(cached_at_launch) == 1
@@ -183,9 +156,9 @@ def test_help_does_not_wait_for_pytorch():
     assert "torch" not in done.stderr
 
 
-@pytest.mark.parametrize(("nodes", "layout"), [(1, "tp=2"), (2, "dp=2,tp=2")])
+@pytest.mark.parametrize(("nodes", "layout"), [(1, "tp=2"), (2, "fsdp=2,tp=2"), (2, "pp=2,cp=2")])
 def test_the_same_command_joins_torchrun(cli, inputs, tmp_path, nodes, layout):
-    """With two launchers as two machines, tp goes through shared memory and dp through Gloo."""
+    """With two launchers as two machines, the inner axis goes through shared memory and the outer by Gloo."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--nnodes={nodes}"]

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ranks import gloo_axis
 
 from isoshard import Axis, InputError, collectives
 from isoshard.mesh.shm_group import BACKEND
-from isoshard.mesh.transport import GroupTransport
 
 
 def test_vectors_on_eight_ranks(on_ranks):
@@ -100,16 +100,6 @@ CASES = {
         True,
     ),
 }
-_GLOO = {}
-
-
-def gloo_axis(mesh):
-    if mesh.size not in _GLOO:
-        group = dist.new_group(backend="gloo")
-        _GLOO[mesh.size] = Axis(
-            mesh.rank, mesh.size, mesh.world.ranks, mesh.device, group, GroupTransport(group)
-        )
-    return _GLOO[mesh.size]
 
 
 def apply(mesh, name, inputs, upstream, dims, options, over_gloo):

@@ -1,5 +1,6 @@
 """Files to documents to steps."""
 
+import gzip
 import json
 import shutil
 from itertools import groupby
@@ -14,6 +15,7 @@ from oracle import edit_config, make_model
 from tokenizer import BRACKETS, REASONING, TURNS, VOCABULARY, add_tokenizer
 
 from isoshard import Document, InputError, load_data
+from isoshard.data import rows as readers
 from isoshard.data.objective import to_examples
 from isoshard.data.plan import plan_step
 from isoshard.model.folder import ModelFolder
@@ -143,7 +145,7 @@ def test_every_format_gives_the_same_documents(model):
     ("line", "message"),
     [
         ('{"text": "a"', "not valid JSON"),
-        ("[" * 100_000, "cannot be read as JSON"),
+        ("[" * 100_000, "nested deeper than the limit of 100"),
         ('"text"', "must be an object"),
         ('{"body": "a"}', r"a row needs text, .* has \['body'\]"),
         ('{"text": 5}', "text must be a string"),
@@ -151,7 +153,7 @@ def test_every_format_gives_the_same_documents(model):
         ('{"text": "a", "completion": "b"}', "both completion and text"),
         ('{"completion": "b"}', "prompt must be a string, but is missing"),
         ('{"messages": "hi"}', "messages must be a list"),
-        ('{"messages": [{"role": "Assistant", "content": "a"}]}', "has the role 'Assistant'"),
+        ('{"messages": [{"role": "asistant", "content": "a"}]}', "has the role 'asistant'"),
         ('{"messages": [{"role": "user"}]}', "content of message 1"),
         ('{"input_ids": [1, 260]}', "token id 260 is outside"),
         ('{"input_ids": [1, 2], "labels": [1, -1]}', "label -1 is outside"),
@@ -233,3 +235,184 @@ def test_a_plan_balances_work_and_not_counts(original):
     folder = ModelFolder.open(original)
     plan = plan_step(to_examples(documents, folder, None), folder.architecture, 2, 1000)
     assert [len(replica[0]) for replica in plan] == [1, 12]
+
+
+CLEAN = [
+    chat("Héllo 🙂", "שלום", "再见", "é", first=[{"role": "system", "content": "Be brief."}]),
+    chat("a\n\nb", "c"),
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CLEAN)
+SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
+
+
+def restyled(change):
+    return "".join(json.dumps(change(row["messages"])) + "\n" for row in CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", "".join(f"\ufeff{line}\r\n\r\n" for line in LINES.splitlines())),
+        ("a.jsonl", LINES.replace("\n", "\r")),
+        ("a.JSONL.GZ", LINES),
+        ("a.json.gz", json.dumps(CLEAN, indent=2)),
+        ("a.json", "\n".join(json.dumps(row, indent=2) for row in CLEAN)),
+        ("a.json", " " * 70_000 + json.dumps([row | {"notes": "x" * 200_000} for row in CLEAN])),
+        (
+            "a.jsonl",
+            restyled(
+                lambda turns: {
+                    "conversations": [{"from": SHAREGPT[t["role"]], "value": t["content"]} for t in turns]
+                }
+            ),
+        ),
+        (
+            "a.jsonl",
+            restyled(
+                lambda turns: {
+                    "messages": [
+                        t | {"content": [{"type": "text", "text": c} for c in t["content"]]} for t in turns
+                    ]
+                }
+            ),
+        ),
+        (
+            "a.jsonl",
+            json.dumps(
+                {
+                    "system": "Be brief.",
+                    "history": [["Héllo 🙂", "שלום"]],
+                    "instruction": "再见",
+                    "input": "",
+                    "output": "é",
+                }
+            )
+            + "\n"
+            + json.dumps({"instruction": "a", "input": "b", "output": "c"}),
+        ),
+    ],
+    ids=["marks", "cr", "gzip", "array", "indented", "long", "sharegpt", "parts", "alpaca"],
+)
+def test_other_ways_of_saving_the_same_chats(model, name, text):
+    path = model.parent / name
+    path.write_bytes((gzip.compress if name.lower().endswith(".gz") else bytes)(text.encode()))
+    assert contents(load_data(path, model)) == contents(load_data(write_rows(model, *CLEAN), model))
+
+
+def test_a_folder_stands_for_its_data_files_in_order(model):
+    (model.parent / "data" / "b").mkdir(parents=True)
+    for name, row in zip(("data/a.jsonl", "data/b/0.json"), CLEAN, strict=True):
+        write_rows(model, row, name=name)
+    for name in ("README.md", "LICENSE.txt", ".DS_Store", "_SUCCESS"):
+        (model.parent / "data" / name).write_text("not data")
+    assert contents(load_data(model.parent / "data", model)) == contents(
+        load_data(write_rows(model, *CLEAN), model)
+    )
+    (model.parent / "data" / "more.csv").write_text("text\nwould be lost")
+    with pytest.raises(InputError, match=r"more\.csv: data files must end in"):
+        load_data(model.parent / "data", model)
+
+
+def test_tool_calls_as_strings_and_replies_of_weight_0(model):
+    add_tokenizer(model, TURNS.replace("call.name", "call.function.arguments.x"))
+    call = {"name": "f", "arguments": {"x": 7}}
+    turns = [("human", "q"), ("function_call", json.dumps(call)), ("observation", "8"), ("gpt", "a")]
+    sharegpt = {"conversations": [{"from": role, "value": value} for role, value in turns]}
+    openai = chat("q", None, "8", "a")
+    openai["messages"][1]["tool_calls"] = [{"function": call | {"arguments": '{"x": 7}'}}]
+    openai["messages"][2]["role"] = "tool"
+    first, second = load_data(write_rows(model, sharegpt, openai), model)
+    assert contents([first]) == contents([second])
+    assert first.targets == len("[call 7]") + 1 + len("a") + 1
+    openai["messages"][1]["weight"] = 0
+    assert load_data(write_rows(model, openai), model).targets == len("a") + 1
+
+
+ROW = b'{"text": "fine"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", ROW + b'\n\n{"text": "caf\xe9"}', "line 3: this is not UTF-8"),
+        ("a.txt", b"fine\n" * 20_000 + b"caf\xe9", "line 20001: this is not UTF-8"),
+        ("a.txt", "fine".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(ROW * 9)[:-12], "gzip file is damaged or cut off"),
+        ("a.json", b"[\n" + ROW + b",\n" + ROW, "line 3: not valid JSON"),
+        ("a.json", b"[\n" + ROW + b",\n]", "line 3: not valid JSON"),
+        ("a.json", b"[" + ROW + b"]\n[" + ROW + b"]", "line 2: not valid JSON: Extra data"),
+        ("a.json", b"[\n" + ROW + b',\n{"txet": 1}]', "row 2, line 3: a row needs"),
+        ("a.json", b"[ ]", "is empty"),
+        ("a.txt", b"\xef\xbb\xbf \r\n", "is empty"),
+        (
+            "a.jsonl",
+            b'{"text": "a", "x": ' + b"[" * 101 + b"1" + b"]" * 101 + b"}",
+            "line 1: .*limit of 100 levels",
+        ),
+        ("a.jsonl", b'{"text": "' + b"a" * 300_000 + b'"}', "line 1: the row is longer than the limit"),
+        ("a.json", b'[{"text": "' + b"a" * 900_000, "line 1: the row is longer than the limit"),
+        ("a.jsonl", json.dumps(chat([{"type": "image_url"}], "a")).encode(), "line 1: .*type 'image_url'"),
+        ("a.jsonl", b'{"instruction": "a", "output": "b", "text": "ab"}', "both instruction and text"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_named_with_its_line(model, name, data, message):
+    (model.parent / name).write_bytes(data)
+    with (
+        mock.patch.object(readers, "MAX_ROW_CHARACTERS", 200_000),
+        pytest.raises(InputError, match=message) as raised,
+    ):
+        load_data(model.parent / name, model)
+    assert str(raised.value).count(name) == 1
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-bert/bert-base-uncased", "sentencepiece"])
+def test_a_long_text_in_windows_has_the_tokens_of_the_whole(tmp_path, name):
+    import random
+
+    from tokenizers import Tokenizer, models, normalizers, trainers
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    draw = random.Random(0)
+    words = [
+        "the",
+        " quick",
+        " brown",
+        "  ",
+        "\n\n",
+        "'s",
+        "1234567",
+        "é",
+        "e\u0301",
+        "🙂",
+        "你好世界" * 300,
+        "=" * 1500,
+        " " * 900,
+    ]
+    text = "".join(draw.choices(words, [60] * 10 + [1] * 3, k=20_000))
+    if name == "sentencepiece":  # as Llama 2's: a mark before the text, and no cut into words
+        backend = Tokenizer(models.BPE())
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.train_from_iterator(
+            text[:30_000].split("\n\n"), trainers.BpeTrainer(vocab_size=200, special_tokens=["</s>"])
+        )
+        name = make_model(tmp_path / "model", vocab_size=200)
+        PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    (tmp_path / "long.txt").write_text(text)
+    with mock.patch("isoshard.data.windows.WINDOW", 2000):
+        data = load_data(tmp_path / "long.txt", name, seq_len=500)
+    expected = tokenizer(text)["input_ids"] + [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
+    assert [token for document in data for token in document.ids.tolist()] == expected
+    assert {len(document) for document in data[:-1]} == {500}
+
+
+def test_a_repetitive_text_is_still_cut_into_windows():
+    from transformers import AutoTokenizer
+
+    from isoshard.data.windows import WINDOW, windows
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2").backend_tokenizer
+    for pattern in ("The quick brown fox. ", "a ", "你好。"):
+        cut = windows([pattern * 1000] * 100, lambda text: tokenizer.encode(text).ids)
+        assert max(len(window.text) for window in cut) < 2 * WINDOW

@@ -95,10 +95,10 @@ def test_buffers_are_made_in_the_first_step_only(on_ranks, tmp_path):
 def test_a_layer_sends_what_the_docs_say(on_ranks, tmp_path, layout, sequence_parallel):
     def sent(mesh, folder, documents):
         model = isoshard.Model(folder, mesh, precision="fp64", sequence_parallel=sequence_parallel)
-        before = mesh.job.traffic.sent
+        before = mesh.job.log.sent
         with mock.patch("isoshard.training.bucket.Bucket.reduce"):  # the docs count it with the optimizer
             model.backward(documents)
-        return mesh.job.traffic.sent - before
+        return mesh.job.log.sent - before
 
     hidden, documents, tokens = 24, make_documents([10] * 6), 60
     shape = {"model_type": "gpt2", "n_embd": hidden, "n_head": 12, "vocab_size": 97}

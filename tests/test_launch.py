@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ranks import gloo_axis
 
 import isoshard
 from isoshard import collectives
@@ -38,6 +39,8 @@ def fail(mesh, how):
             raise KeyError("only here")
         if how == "dies":
             os.kill(os.getpid(), signal.SIGKILL)
+        if how == "starves":
+            torch.empty(2**60, dtype=torch.uint8)
         if how == "differs":
             collectives.reduce_scatter(torch.ones(6), mesh.tp, 0)
         return
@@ -49,8 +52,17 @@ def fail(mesh, how):
     [
         ("raises", KeyError, r"(?s)only here.*Raised on rank 1"),
         ("dies", isoshard.RunError, "rank 1 was killed by SIGKILL"),
-        ("skips", isoshard.RunError, r"rank 1 ended while rank [02] waited for it in all_reduce"),
-        ("differs", isoshard.RunError, r"(?=.*rank 1 called reduce_scatter)(?=.*called all_reduce)"),
+        (
+            "skips",
+            isoshard.RunError,
+            r"rank 1 ended while rank [02] waited for it in all_reduce\(float32 \[6\]\)",
+        ),
+        (
+            "differs",
+            isoshard.RunError,
+            r"(?=.*rank 1 called reduce_scatter\(float32 \[6\]\))(?=.*called all_reduce)",
+        ),
+        ("starves", RuntimeError, "(?s)allocate.*Raised on rank 1"),
     ],
 )
 def test_one_ranks_failure_ends_the_job_with_its_cause(how, error, message):
@@ -95,3 +107,41 @@ def test_impossible_jobs_are_refused():
         isoshard.run(print, "tp=2", device="gpu")
     with pytest.raises(isoshard.InputError, match="at most 256"):
         isoshard.run(print, "dp=1000", device="cpu")
+
+
+@pytest.mark.parametrize("over_gloo", [False, True])
+def test_ranks_that_disagree_on_a_shape_are_named(on_ranks, over_gloo):
+    def main(mesh):
+        axis = gloo_axis(mesh) if over_gloo else mesh.tp
+        with pytest.raises(isoshard.RunError) as raised:
+            collectives.all_reduce(torch.ones((2, 3) if mesh.rank else (3, 2)), axis)
+        return str(raised.value)
+
+    expected = (
+        "ranks disagree: rank 0 called all_reduce(float32 [3, 2]), rank 1 called all_reduce(float32 [2, 3])"
+    )
+    assert on_ranks(main, "tp=2")[0] == expected
+
+
+def test_ranks_that_wait_for_each_other_on_different_axes_are_ended():
+    def main(mesh):
+        collectives.all_reduce(torch.ones(mesh.rank + 1), mesh.tp if mesh.rank in (0, 3) else mesh.dp)
+
+    circle = (
+        r"(?=.*rank 0 is in all_reduce\(float32 \[1\]\) with ranks \[0, 1\])(?=.*rank 1 is in .* \[1, 3\])"
+    )
+    with pytest.raises(isoshard.RunError, match=circle):
+        isoshard.run(main, "dp=2,tp=2", device="cpu")
+
+
+def test_a_rank_that_never_arrives_is_named(monkeypatch, capfd):
+    def main(mesh):
+        collectives.all_reduce(torch.ones(2), mesh.tp)
+        time.sleep(300 * mesh.rank)
+        collectives.all_gather(torch.ones(4, 3), mesh.tp, 1)
+
+    monkeypatch.setenv("ISOSHARD_TIMEOUT", "3")
+    message = r"rank 0 is in all_gather\(float32 \[4, 3\]\) .* for ranks \[1\]; rank 1 last called all_reduce"
+    with pytest.raises(isoshard.RunError, match=message):
+        isoshard.run(main, "tp=2", device="cpu")
+    assert capfd.readouterr().err.count("has waited") == 1

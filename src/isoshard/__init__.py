@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from isoshard.parallel.balance import balance
     from isoshard.parallel.context import Context
     from isoshard.parallel.recompute import recompute
+    from isoshard.training.checkpoints import Checkpoints
     from isoshard.training.model import Model
     from isoshard.training.optimizer import Optimizer
 
 __all__ = [
     "Axis",
+    "Checkpoints",
     "Context",
     "Dataset",
     "Document",
@@ -40,6 +42,7 @@ __all__ = [
 # Imported on first use, so that ``isoshard --help`` does not wait for PyTorch.
 _HOMES = {
     "Axis": "mesh.axis",
+    "Checkpoints": "training.checkpoints",
     "Context": "parallel.context",
     "Dataset": "data.documents",
     "Document": "data.documents",

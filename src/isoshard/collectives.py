@@ -6,8 +6,8 @@ Every call leaves its input untouched and takes uneven and empty shards. Slices 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, Literal
+from functools import lru_cache, wraps
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +20,21 @@ __all__ = ["all_gather", "all_reduce", "all_to_all", "copy", "reduce_scatter", "
 
 _Map = Callable[[Tensor], Tensor]
 _Shape = Sequence[int]
+_Call = TypeVar("_Call", bound=Callable[..., Tensor])
+
+
+def _named(call: _Call) -> _Call:
+    """So that an error names this call and its tensor, and not the exchanges that it is made of."""
+
+    @wraps(call)
+    def logged(x: Tensor, axis: Axis, *args: Any, **kwargs: Any) -> Tensor:
+        axis.log.caller = call.__name__, x.dtype, x.shape
+        try:
+            return call(x, axis, *args, **kwargs)
+        finally:
+            axis.log.caller = None
+
+    return cast(_Call, logged)
 
 
 def copy(x: Tensor, axis: Axis) -> Tensor:
@@ -27,6 +42,7 @@ def copy(x: Tensor, axis: Axis) -> Tensor:
     return _pair(x, axis, _identity, lambda grad: axis.sum(grad).wait())
 
 
+@_named
 def all_reduce(x: Tensor, axis: Axis) -> Tensor:
     """Forward: sum over the axis. Backward: identity."""
     return _pair(x, axis, lambda x: axis.sum(x).wait(), _identity)
@@ -38,6 +54,7 @@ def split(x: Tensor, axis: Axis, dim: int, *, sizes: Sequence[int] | None = None
     return _pair(x, axis, lambda x: _own(x, axis, dim, cuts), lambda grad: _gather(grad, axis, dim, cuts))
 
 
+@_named
 def all_gather(
     x: Tensor,
     axis: Axis,
@@ -58,12 +75,14 @@ def all_gather(
     return _pair(x, axis, lambda x: _gather(x, axis, dim, cuts), lambda g: backward(g, axis, dim, cuts))
 
 
+@_named
 def reduce_scatter(x: Tensor, axis: Axis, dim: int, *, sizes: Sequence[int] | None = None) -> Tensor:
     """Forward: this rank's slice of the sum. Backward: all-gather."""
     cuts = _slices(x, axis, dim, sizes)
     return _pair(x, axis, lambda x: _scatter_sum(x, axis, dim, cuts), lambda g: _gather(g, axis, dim, cuts))
 
 
+@_named
 def all_to_all(
     x: Tensor, axis: Axis, split_dim: int, gather_dim: int, *, sizes: Sequence[int] | None = None
 ) -> Tensor:
@@ -81,6 +100,7 @@ def all_to_all(
     )
 
 
+@_named
 def ring_shift(x: Tensor, axis: Axis, *, sizes: Sequence[int] | None = None) -> Tensor:
     """Forward: to the next rank, from the previous. Backward: the other way round.
 

@@ -11,3 +11,7 @@ class RunError(RuntimeError):
 
 class PeerLostError(RunError):
     """Another rank ended while this one needed it. The cause is on that rank."""
+
+
+class NotFiniteError(RunError):
+    """A loss or a gradient that must not reach the weights. All ranks raise it together."""

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from isoshard.cli.tables import bench_tables
 from isoshard.cli.terminal import Terminal
-from isoshard.errors import InputError, RunError
+from isoshard.errors import InputError, PeerLostError, RunError
 from isoshard.training import options
 from isoshard.training.options import BATCH_TOKENS, ModelOptions, TrainOptions, default_lr
 
@@ -26,7 +26,10 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
-Data = Annotated[list[Path], Argument(metavar="DATA", help=".jsonl, .json, .parquet or .txt files.")]
+Data = Annotated[
+    list[Path],
+    Argument(metavar="DATA", help=".jsonl, .json, .parquet or .txt files, gzipped or not, or folders."),
+]
 Layout = Annotated[
     str, Option(help="Such as tp=2, cp=4 or dp=2,tp=2x2. auto is dp over the GPUs, or one CPU rank.")
 ]
@@ -70,7 +73,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 def train(
     model: Model,
     data: Data,
-    out: Annotated[Path, Option(help="A new folder, for metrics.jsonl and the trained model/.")],
+    out: Annotated[Path, Option(help="The run's folder: a new one, or one to resume.")],
     layout: Layout = "auto",
     device: Device = None,
     precision: Precision = "auto",
@@ -87,6 +90,10 @@ def train(
     warmup: Annotated[int | None, Option(help="Warm-up steps. Default: 3% of the steps.")] = None,
     weight_decay: Annotated[float, Option(help="Norms and biases never decay.")] = 0.0,
     clip: Annotated[float, Option(help="Largest global gradient norm; 0 turns clipping off.")] = 1.0,
+    save_every: Annotated[
+        int | None, Option(help="Steps between checkpoints. Default: every 15 minutes.")
+    ] = None,
+    keep: Annotated[int, Option(help="How many checkpoints to keep.")] = 2,
     no_sequence_parallel: NoSequenceParallel = False,
     shard_weights: ShardWeights = False,
     interleave: Interleave = 1,
@@ -99,12 +106,12 @@ def train(
     seed: Seed = 0,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Take the documents in file order.")] = False,
 ) -> None:
-    """Train or fine-tune a model."""
+    """Train or fine-tune a model. The same command again resumes."""
     given = locals() | {"betas": _pair(betas), "lr": default_lr(init) if lr is None else lr}
     common, specific = _pick(ModelOptions, given), _pick(TrainOptions, given)
-    from isoshard.training import runs
+    from isoshard.training.train import train
 
-    runs.train(common, data, specific, Terminal())
+    train(common, data, specific, Terminal())
 
 
 @app.command("eval")
@@ -168,6 +175,18 @@ def bench(
     _print_once(json.dumps(asdict(report)) if as_json else bench_tables(report))
 
 
+@app.command()
+def export(
+    run: Annotated[Path, Argument(metavar="RUN_DIR", help="The --out of isoshard train.")],
+    out: Annotated[Path, Argument(metavar="OUT_DIR", help="A new or empty folder.")],
+    adapter: Annotated[bool, Option("--adapter", help="Write only the LoRA adapter, for PEFT.")] = False,
+) -> None:
+    """Write a run's newest checkpoint as a Hugging Face folder."""
+    from isoshard.tools.export import export
+
+    export(run, out, adapter, Terminal().note)
+
+
 def main() -> None:
     try:
         app(prog_name="isoshard")
@@ -183,8 +202,9 @@ def _print_once(text: str) -> None:
 
 
 def _fail(error: Exception, status: int) -> NoReturn:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(5)  # if the first rank has the same to say, torchrun ends us before we repeat it
+    # If another rank has the same to say, or knows the cause, torchrun ends us before we say it.
+    if "LOCAL_RANK" in os.environ:
+        time.sleep(5 if isinstance(error, PeerLostError) else 3 * (os.environ["LOCAL_RANK"] != "0"))
     Terminal().note(f"isoshard: {error}")
     sys.exit(status)
 

@@ -17,16 +17,16 @@ class Terminal:
         Console(stderr=True).out(shown, highlight=False)
 
     @contextmanager
-    def progress(self, steps: int) -> Iterator[Callable[[float | None, int, float], None]]:
+    def progress(self, steps: int, done: int = 0) -> Iterator[Callable[[float | None, int, float], None]]:
         """A bar on a terminal, and a line for each step in a log."""
-        console, started, numbers = Console(stderr=True), time.monotonic(), count(1)
+        console, started, numbers = Console(stderr=True), time.monotonic(), count(done + 1)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
-            task = bar.add_task("", total=steps)
+            task = bar.add_task("", total=steps, completed=done)
 
             def show(loss: float | None, tokens: int, seconds: float) -> None:
                 step = next(numbers)
-                left = timedelta(seconds=round((time.monotonic() - started) / step * (steps - step)))
+                left = timedelta(seconds=round((time.monotonic() - started) / (step - done) * (steps - step)))
                 shown = "-" if loss is None else f"{loss:.4f}"
                 status = f"loss {shown}  {tokens / seconds:,.0f} tokens/s  {left} left"
                 if console.is_terminal:

@@ -6,21 +6,25 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
 from isoshard.data.documents import Dataset, Document
-from isoshard.data.encode import Encoder, Text, located
+from isoshard.data.encode import Encoder, Part, located
 from isoshard.data.objective import possible_targets
-from isoshard.data.rows import read_rows, require_readable
+from isoshard.data.rows import data_files, file_kind, read_rows
+from isoshard.data.windows import Window
 from isoshard.errors import InputError
+from isoshard.model.export import commit, writing
 from isoshard.model.folder import ModelFolder
 
 DEFAULT_PIECE = 2048
-_FORMAT = 2  # raise it when the same files would give other tokens or targets
+_FORMAT = 3  # raise it when the same files would give other tokens or targets
 _BATCH_CHARACTERS = 1 << 20
+_ROW_CHARACTERS = 64  # what a row costs besides its text
 
 Source = str | os.PathLike[str]
 
@@ -33,8 +37,7 @@ def load_data(files: Source | Sequence[Source], model: Source, *, seq_len: int |
 
 def prepare(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> Dataset:
     piece_length(model, seq_len)
-    for path in paths:
-        require_readable(path)
+    paths = data_files(paths)
     root = cache_root()
     root.mkdir(mode=0o700, parents=True, exist_ok=True)  # the tokens are the user's text
     folder = root / _key(paths, model, seq_len)
@@ -43,8 +46,9 @@ def prepare(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> D
             partial = folder.with_suffix(".partial")
             partial.mkdir(mode=0o700, exist_ok=True)
             try:
-                _write(partial, paths, model, seq_len)
-                partial.rename(folder)
+                with writing(folder):
+                    _write(partial, paths, model, seq_len)
+                    commit(partial, folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return Dataset(folder, **json.loads((folder / "counts.json").read_bytes()))
@@ -65,7 +69,7 @@ def cache_root() -> Path:
 
 
 def _key(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> str:
-    data = [(path.suffix.lower(), _digest(path)) for path in paths]
+    data = [(file_kind(path), _digest(path)) for path in paths]
     tokenizer = [(file.name, _digest(file)) for file in model.description_files()]
     key = _FORMAT, version("transformers"), version("tokenizers"), data, tokenizer, seq_len
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
@@ -80,51 +84,62 @@ def _digest(path: Path) -> str:
 
 
 def _write(folder: Path, paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> None:
-    limit = model.architecture.max_positions
     tokens = targets = truncated = 0
+    digest, limit = hashlib.sha256(), seq_len or model.architecture.max_positions
     with open(folder / Dataset.TOKENS_FILE, "wb") as pairs, open(folder / Dataset.ENDS_FILE, "wb") as ends:
-        for place, document, is_plain_text in _documents(paths, Encoder(model)):
+        for place, document in _documents(paths, Encoder(model), piece_length(model, seq_len)):
             with located(place):
                 document.require_vocabulary(model.architecture.vocabulary)
-            longest = piece_length(model, seq_len) if is_plain_text else seq_len or limit
-            if len(document) > longest and not is_plain_text:
-                if seq_len is None:
+                if len(document) > limit and seq_len is None:
                     raise InputError(
-                        f"{place}: {len(document)} tokens are more than the model's {limit} positions; "
+                        f"{len(document)} tokens are more than the model's {limit} positions; "
                         f"shorten the row, or pass --seq-len {limit} to drop its end"
                     )
-                document, truncated = document.part(0, longest), truncated + 1
-            for start in range(0, len(document), longest):
-                piece = document if len(document) <= longest else document.part(start, start + longest)
-                labels = piece.labels if piece.has_labels else np.full(len(piece), Dataset.NO_LABELS)
-                pairs.write(np.stack([piece.ids, labels], axis=1, dtype="<i4").data)
-                with located(place):
-                    tokens, targets = tokens + len(piece), targets + possible_targets(piece, model)
-                ends.write(tokens.to_bytes(8, "little"))
+                if len(document) > limit:
+                    document, truncated = document.part(0, limit), truncated + 1
+                tokens, targets = tokens + len(document), targets + possible_targets(document, model)
+            if len(document):
+                labels = document.labels if document.has_labels else np.full(len(document), Dataset.NO_LABELS)
+                data, end = (
+                    np.stack([document.ids, labels], axis=1, dtype="<i4").tobytes(),
+                    tokens.to_bytes(8, "little"),
+                )
+                pairs.write(data)
+                ends.write(end)
+                digest.update(data + end)  # run folders keep this, so what goes into it can never change
     if not targets:
         cause = f"--seq-len {seq_len} cuts off every target" if truncated else "chats need assistant replies"
-        raise InputError(f"{', '.join(map(str, paths))}: no row has a target to learn from ({cause})")
-    (folder / "counts.json").write_text(
-        json.dumps({"tokens": tokens, "targets": targets, "truncated": truncated})
-    )
+        raise InputError(f"{', '.join(map(str, paths)):.300}: no row has a target to learn from ({cause})")
+    counts = {"tokens": tokens, "targets": targets, "truncated": truncated, "digest": digest.hexdigest()}
+    (folder / "counts.json").write_text(json.dumps(counts))
 
 
-def _documents(paths: Sequence[Path], encoder: Encoder) -> Iterator[tuple[str, Document, bool]]:
-    """Each row's place and document, and whether it is plain text."""
+def _documents(paths: Sequence[Path], encoder: Encoder, piece: int) -> Iterator[tuple[str, Document]]:
+    """Each row's place and document. Plain text gives one for each ``piece`` tokens."""
+    left = np.empty(0, dtype=np.int64)
     for batch in _batches(paths, encoder):
-        for (place, row), document in zip(batch, encoder.encode([row for _, row in batch]), strict=True):
-            yield place, document, isinstance(row, Text) and row.targets is None
+        for (place, part), document in zip(batch, encoder.encode([part for _, part in batch]), strict=True):
+            if not isinstance(part, Window):
+                yield place, document
+                continue
+            ids = np.concatenate([left, document.ids])
+            end = len(ids) if part.is_last else len(ids) // piece * piece
+            yield from ((place, Document(ids[start : start + piece])) for start in range(0, end, piece))
+            left = ids[end:]
 
 
-def _batches(paths: Sequence[Path], encoder: Encoder) -> Iterator[list[tuple[str, Text | Document]]]:
+def _batches(paths: Sequence[Path], encoder: Encoder) -> Iterator[list[tuple[str, Part]]]:
     batch, characters = [], 0
-    for path in paths:
-        for place, fields in read_rows(path):
-            with located(place):
-                row = encoder.parse(fields)
-            batch.append((place, row))
-            characters += 1 + len(row.text if isinstance(row, Text) else row)
+    for place, row in chain.from_iterable(map(read_rows, paths)):
+        for part in _parts(encoder, row, place):
+            batch.append((place, part))
+            characters += _ROW_CHARACTERS + len(part if isinstance(part, Document) else part.text)
             if characters >= _BATCH_CHARACTERS:
                 yield batch
                 batch, characters = [], 0
     yield batch
+
+
+def _parts(encoder: Encoder, row: object, place: str) -> Iterator[Part]:
+    with located(place):
+        yield from encoder.parse(row)

@@ -68,6 +68,7 @@ class Dataset(Sequence[Document]):
     tokens: int
     targets: int
     truncated: int
+    digest: str  # of the documents themselves
 
     TOKENS_FILE = "tokens.bin"  # little-endian int32 pairs: id, label
     NO_LABELS = -1  # in place of each label of a document that has none
@@ -97,9 +98,9 @@ class Dataset(Sequence[Document]):
         pairs = self._pairs[self.ends[chosen - 1] if chosen else 0 : self.ends[chosen]]
         return Document(pairs[:, 0], None if pairs[0, 1] == self.NO_LABELS else pairs[:, 1])
 
-    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path, int, int, int]]:
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path, int, int, int, str]]:
         """Each rank maps the files itself."""
-        return Dataset, (self.folder, self.tokens, self.targets, self.truncated)
+        return Dataset, (self.folder, self.tokens, self.targets, self.truncated, self.digest)
 
     def steps(self, batch_tokens: int, epoch: int = 0, seed: int | None = None) -> Iterator[list[Document]]:
         """One epoch's steps, shuffled if ``seed`` is given."""

@@ -1,86 +1,220 @@
-"""Files to rows, each with the place to name if it turns out wrong."""
+"""Files to rows, each with the place to name if it turns out wrong. Nothing reads a whole file at once."""
 
+import gzip
+import io
 import json
-from collections.abc import Callable, Iterator
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
+from isoshard.data.dialects import FIELDS
 from isoshard.errors import InputError
+
+MAX_ROW_CHARACTERS = 1 << 26
+MAX_NESTING = 100
+
+_BLOCK = 1 << 16
+_NOT_DATA = re.compile(r"(?i)[._].*|(readme|licen[sc]e)(\.\w+)?|.*\.md|thumbs\.db|desktop\.ini")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that are not UTF-8
+_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
+_TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
 Rows = Iterator[tuple[str, Any]]
 
-_ENCODING = "utf-8-sig"
-_COLUMNS: tuple[str, ...] = ("text", "messages", "tools", "prompt", "completion", "input_ids", "labels")
-_COLUMNS += ("attention_mask", "token_type_ids")
+
+class LongText(NamedTuple):
+    """The one row of a text file."""
+
+    blocks: Iterator[str]
 
 
-def require_readable(path: Path) -> None:
-    if not path.is_file():
-        raise InputError(f"data file {path} {'is a folder' if path.is_dir() else 'does not exist'}")
-    if path.suffix.lower() not in _READERS:
-        raise InputError(f"{path}: data files must end in {', '.join(_READERS)}")
+def data_files(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for the files in it and below it, by name, less hidden ones and its documentation."""
+    files = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"data file {path} does not exist")
+        inside = (file for file in sorted(path.rglob("*")) if not file.is_dir())
+        found = [f for f in inside if not any(map(_NOT_DATA.fullmatch, f.relative_to(path).parts))]
+        if path.is_dir() and not found:
+            raise InputError(f"the folder {path} has no data files")
+        files += found if path.is_dir() else [path]
+    for file in files:
+        if file_kind(file).removesuffix(".gz") not in _READERS:
+            raise InputError(f"{file}: data files must end in {', '.join(_READERS)}, with or without .gz")
+        if not file.is_file():
+            raise InputError(f"{file} is not a regular file, and data is read more than once")
+    return files
+
+
+def file_kind(path: Path) -> str:
+    return "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :]).lower()
 
 
 def read_rows(path: Path) -> Rows:
     empty = True
-    try:
-        for row in _READERS[path.suffix.lower()](path):
-            empty = False
-            yield row
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 ({error.reason}); save it as UTF-8") from None
+    for row in _READERS[file_kind(path).removesuffix(".gz")](path):
+        empty = False
+        yield row
     if empty:
         raise InputError(f"{path} is empty")
 
 
-def _json_lines(path: Path) -> Rows:
-    with path.open(encoding=_ENCODING) as lines:
-        for number, line in enumerate(lines, start=1):
-            if line.strip():
-                yield f"{path}, line {number}", _decode(line.rstrip(), path, number)
+def _open(path: Path) -> IO[bytes]:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # type: ignore[return-value]
+
+
+def _read(path: Path, take: Callable[[io.TextIOWrapper], str]) -> Iterator[tuple[int, str]]:
+    """Each stretch of text that ``take`` reads, and the line on which it starts."""
+    line = 1
+    try:
+        with io.TextIOWrapper(_open(path), "utf-8-sig", errors="surrogateescape") as file:
+            while text := take(file):
+                if wrong := _NOT_TEXT.search(text):
+                    line += text.count("\n", 0, wrong.start())
+                    raise InputError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8")
+                yield line, text
+                line += text.count("\n")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(
+            f"{path}, after line {line - 1}: the gzip file is damaged or cut off ({error})"
+        ) from None
+
+
+def _blocks(path: Path) -> Iterator[str]:
+    return (text for _, text in _read(path, lambda file: file.read(_BLOCK)))
+
+
+def _text(path: Path) -> Rows:
+    if any(block.strip() for block in _blocks(path)):
+        yield str(path), LongText(_blocks(path))
 
 
 def _json(path: Path) -> Rows:
-    """An array of rows, or a row on each line. People save both under both extensions."""
-    with path.open(encoding=_ENCODING) as file:
-        is_array = file.read(4096).lstrip().startswith("[")
-    if not is_array:
-        yield from _json_lines(path)
+    """A row on each line, an array of rows, or rows spread over lines, under either extension."""
+    start = next((block.lstrip() for block in _blocks(path) if block.strip()), "")
+    if re.match(r"\[|\{[ \t]*\n", start):
+        yield from _Values(path).rows()
         return
-    for number, row in enumerate(_decode(path.read_text(_ENCODING), path, 1), start=1):
-        yield f"{path}, row {number}", row
+    for number, line in _read(path, lambda file: file.readline(MAX_ROW_CHARACTERS + 1)):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{path}, line {number}: {_TOO_LONG}")
+        if text := line.removeprefix("\ufeff").rstrip():  # joined files have a mark each
+            place = f"{path}, line {number}"
+            try:
+                yield place, _checked(partial(json.loads, text), place)
+            except json.JSONDecodeError as error:
+                raise InputError(f"{place}: not valid JSON at column {error.colno}: {error.msg}") from None
 
 
-def _decode(text: str, path: Path, first_line: int) -> Any:
+class _Values:
+    """The JSON values of a file, one after another or in an array, through a window on its text."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._blocks, self._decode = path, _blocks(path), json.JSONDecoder().raw_decode
+        self._text, self._at, self._line = "", 0, 1
+
+    def rows(self) -> Rows:
+        is_array = self._takes("[")
+        has_more = not (is_array and self._takes("]"))
+        for number in count(1):
+            if not has_more:
+                break
+            place = (
+                f"{self._path}, row {number}, line {self._line}"
+                if self._peek()
+                else self._fail("Expecting value")
+            )
+            yield place, self._value(place)
+            has_more = self._takes(",") if is_array else bool(self._peek())
+            if is_array and not has_more and not self._takes("]"):
+                self._fail("Expecting ',' or ']'")
+        if self._peek():
+            self._fail("Extra data")
+
+    def _value(self, place: str) -> Any:
+        while True:
+            try:
+                value, end = _checked(partial(self._decode, self._text, self._at), place)
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if len(self._text) - self._at > MAX_ROW_CHARACTERS:
+                    raise InputError(f"{place}: {_TOO_LONG}") from None
+                if not (may_go_on and self._extend()):
+                    self._advance(error.pos)
+                    self._fail(error.msg)
+            else:
+                if end - self._at > MAX_ROW_CHARACTERS:
+                    raise InputError(f"{place}: {_TOO_LONG}")
+                self._advance(end)
+                return value
+
+    def _peek(self) -> str:
+        while True:
+            found = re.compile(r"\S").search(self._text, self._at)
+            self._advance(found.start() if found else len(self._text))
+            if found or not self._extend():
+                return found[0] if found else ""
+
+    def _takes(self, mark: str) -> bool:
+        is_next = self._peek() == mark
+        self._at += is_next
+        return is_next
+
+    def _advance(self, to: int) -> None:
+        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+
+    def _extend(self) -> bool:
+        """Doubles the window, so that a long row is parsed only a few times."""
+        rest = self._text[self._at :]
+        more = "".join(block for _, block in zip(range(len(rest) // _BLOCK + 1), self._blocks, strict=False))
+        if more:
+            self._text, self._at = rest + more, 0
+        return bool(more)
+
+    def _fail(self, message: str) -> str:
+        raise InputError(f"{self._path}, line {self._line}: not valid JSON: {message}")
+
+
+def _checked(decode: Callable[[], Any], place: str) -> Any:
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise InputError(
-            f"{path}, line {line}: not valid JSON at column {error.colno}: {error.msg}"
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{path}, line {first_line}: cannot be read as JSON: {error}") from None
+        result = decode()
+    except json.JSONDecodeError:
+        raise
+    except RecursionError:
+        raise InputError(f"{place}: {_TOO_DEEP}") from None
+    except ValueError as error:
+        raise InputError(f"{place}: cannot be read as JSON: {error}") from None
+    level = [result[0] if isinstance(result, tuple) else result]
+    for _ in range(MAX_NESTING + 1):
+        members = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
+        level = [x for values in members if not _CONTAINERS.isdisjoint(map(type, values)) for x in values]
+        if not level:
+            return result
+    raise InputError(f"{place}: {_TOO_DEEP}")
 
 
 def _parquet(path: Path) -> Rows:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            columns = [name for name in file.schema_arrow.names if name in _COLUMNS] or None
-            rows = (row for batch in file.iter_batches(1024, columns=columns) for row in batch.to_pylist())
+        with (
+            _open(path) as stream,
+            pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as file,
+        ):
+            columns = [name for name in file.schema_arrow.names if name in FIELDS] or None
+            rows = (row for batch in file.iter_batches(64, columns=columns) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
                 yield f"{path}, row {number}", row
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _text(path: Path) -> Rows:
-    if text := path.read_text(_ENCODING):
-        yield str(path), {"text": text}
-
-
+_CONTAINERS = {dict, list}
 _READERS: dict[str, Callable[[Path], Rows]] = {
     ".jsonl": _json,
     ".json": _json,

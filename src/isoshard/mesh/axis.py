@@ -1,36 +1,32 @@
 """An axis: a line of ranks, and the plain (not differentiable) communication along it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoshard.mesh.calls import Call, Log, make_note
 from isoshard.mesh.transport import Transport, Work
 
 
 class Pending:
     """A tensor on its way. What it is made from must stay unchanged until ``wait`` returns."""
 
-    __slots__ = ("_result", "_work")
+    __slots__ = ("_call", "_log", "_result", "_work")
 
-    def __init__(self, result: Tensor, work: Sequence[Work] = ()) -> None:
-        self._result, self._work = result, work
+    def __init__(self, result: Tensor, work: Sequence[Work] = (), log: Log | None = None) -> None:
+        self._result, self._work, self._log, self._call = result, work, log, log.latest if log else None
 
     def wait(self) -> Tensor:
-        for work in self._work:
-            work.wait()
-        self._work = ()
+        if self._work and self._log:
+            self._log.waiting = self._call
+            for work in self._work:
+                work.wait()
+            self._work, self._log.waiting = (), None
         return self._result
-
-
-@dataclass
-class Traffic:
-    """The bytes that this rank has sent, with a sum counted as a reduce-scatter and an all-gather."""
-
-    sent: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +43,8 @@ class Axis:
     device: torch.device
     group: dist.ProcessGroup | None = field(default=None, repr=False)
     transport: Transport | None = field(default=None, repr=False)
-    traffic: Traffic = field(default_factory=Traffic, repr=False)
+    log: Log = field(default_factory=Log, repr=False)
+    name: str = field(default="", repr=False)  # the same on all its ranks, and on no other axis
 
     def alone(self) -> "Axis":
         """The axis that has only this rank."""
@@ -59,8 +56,8 @@ class Axis:
         x = x.contiguous()
         out = x if in_place else torch.empty_like(x)
         own = (x.numel() + self.size - 1 - self.rank) // self.size * x.itemsize
-        self.traffic.sent += x.nbytes - own + own * (self.size - 1)
-        return Pending(out, self.transport.all_reduce(_flat(out), _flat(x)))
+        self._begin("all_reduce", x, x.nbytes - own + own * (self.size - 1), x.shape)
+        return self._start(out, self.transport.all_reduce, _flat(out), _flat(x))
 
     def gather(self, x: Tensor, sizes: list[int], out: Tensor | None = None) -> Pending:
         """``x`` may be this rank's part of ``out``."""
@@ -68,25 +65,24 @@ class Axis:
             return Pending(x if out is None else out.copy_(x))
         if out is None:
             out = x.new_empty((sum(sizes), *x.shape[1:]))
-        self.traffic.sent += x.nbytes * (self.size - 1)
-        return Pending(out, self.transport.all_gather(_flat(out), _flat(x), _counts(x, sizes)))
+        self._begin("all_gather", x, x.nbytes * (self.size - 1), out.shape, *sizes)
+        return self._start(out, self.transport.all_gather, _flat(out), _flat(x), _counts(x, sizes))
 
     def scatter_sum(self, x: Tensor, sizes: list[int], dtype: torch.dtype | None = None) -> Pending:
         """The sum is taken in ``dtype``, if that is given."""
         if self.transport is None:
             return Pending(x if dtype is None else x.to(dtype))
         out = x.new_empty((sizes[self.rank], *x.shape[1:]), dtype=dtype)
-        self.traffic.sent += x.nbytes - out.numel() * x.itemsize
-        return Pending(out, self.transport.reduce_scatter(_flat(out), _flat(x), _counts(x, sizes)))
+        self._begin("reduce_scatter", x, x.nbytes - out.numel() * x.itemsize, x.shape, *sizes)
+        return self._start(out, self.transport.reduce_scatter, _flat(out), _flat(x), _counts(x, sizes))
 
     def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Pending:
         """Send ``sent[r]`` rows to each rank r, and receive ``received[r]`` from it."""
         if self.transport is None:
             return Pending(x)
-        out = x.new_empty((sum(received), *x.shape[1:]))
-        counts = _counts(x, sent)
-        self.traffic.sent += x.nbytes - counts[self.rank] * x.itemsize
-        return Pending(out, self.transport.all_to_all(_flat(out), _flat(x), _counts(x, received), counts))
+        out, counts = x.new_empty((sum(received), *x.shape[1:])), _counts(x, sent)
+        self._begin("all_to_all", x, x.nbytes - counts[self.rank] * x.itemsize, x.shape[1:])
+        return self._start(out, self.transport.all_to_all, _flat(out), _flat(x), _counts(x, received), counts)
 
     def shift(self, x: Tensor, steps: int, coming: int) -> Pending:
         """Send ``x`` to the rank ``steps`` ahead, and receive ``coming`` rows from the one as far behind."""
@@ -98,28 +94,29 @@ class Axis:
         """Overwrite ``x``, which is contiguous, with the ``root``'s."""
         if self.transport is None or not x.numel():
             return Pending(x)
-        self.traffic.sent += x.nbytes * (self.size - 1) * (self.rank == root)
-        return Pending(x, self.transport.broadcast(x.view(-1), root))
+        self._begin("broadcast", x, x.nbytes * (self.size - 1) * (self.rank == root), x.shape, root)
+        return self._start(x, self.transport.broadcast, x.view(-1), root)
 
-    def reduce(self, x: Tensor, root: int, out: Tensor | None = None) -> Pending:
-        """Sum into the ``root``'s ``out``, by default ``x``. It is contiguous, and scratch on other ranks."""
+    def reduce(self, x: Tensor, root: int, out: Tensor) -> Pending:
+        """Sum into the ``root``'s ``out``, which is contiguous and may be wider. Others' are scratch."""
         if self.transport is None or not x.numel():
-            return Pending(x if out is None else out.copy_(x))
-        self.traffic.sent += x.nbytes * (self.rank != root)
-        out = x if out is None else out
-        return Pending(out, self.transport.reduce(out.view(-1), _flat(x), root))
+            return Pending(out.copy_(x))
+        self._begin("reduce", x, x.nbytes * (self.rank != root), x.shape, root)
+        return self._start(out, self.transport.reduce, out.view(-1), _flat(x), root)
 
     def send(self, x: Tensor, rank: int) -> Pending:
+        """On an axis of two that carries nothing else."""
         if self.transport is None or not x.numel():
             return Pending(x)
-        self.traffic.sent += x.nbytes
-        return Pending(x, self.transport.send(_flat(x), rank))
+        self._begin("message", x, x.nbytes, x.shape)
+        return self._start(x, self.transport.send, _flat(x), rank)
 
     def receive(self, out: Tensor, rank: int) -> Pending:
         """Fill ``out``, which is contiguous, with the next tensor that ``rank`` sends."""
         if self.transport is None or not out.numel():
             return Pending(out)
-        return Pending(out, self.transport.receive(out.view(-1), rank))
+        self._begin("message", out, 0, out.shape)
+        return self._start(out, self.transport.receive, out.view(-1), rank)
 
     def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         """Every rank's ``values``, of which each must bring as many. Waits for the device."""
@@ -127,6 +124,22 @@ class Axis:
             return [list(values)]
         mine = torch.tensor([values], dtype=torch.int64, device=self.device)
         return self.gather(mine, [1] * self.size).wait().tolist()
+
+    def _begin(self, kind: str, x: Tensor, sent: int, *agreed: object) -> None:
+        """Log a call. All ranks must come with the same ``kind``, dtype and ``agreed``."""
+        log = self.log
+        caller = log.caller or (kind, x.dtype, x.shape)
+        log.sent += sent
+        log.counts[self.name] = number = log.counts[self.name] + 1
+        note = make_note(caller, caller[:2], kind, x.dtype, *agreed)
+        log.latest = log.waiting = Call(self.name, self.ranks, number, note)
+
+    def _start(self, result: Tensor, operation: Callable[..., Sequence[Work]], *arguments: object) -> Pending:
+        assert self.log.latest is not None
+        try:
+            return Pending(result, operation(self.log.latest.note, *arguments), self.log)
+        finally:
+            self.log.waiting = None
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -1,16 +1,21 @@
 """One process's membership of a job: its device, and the process groups made so far."""
 
 import os
-from collections.abc import Container, Sequence
+import pickle
+from collections.abc import Callable, Container, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from isoshard.errors import RunError
 from isoshard.mesh import shm_group
-from isoshard.mesh.axis import Axis, Traffic
+from isoshard.mesh.axis import Axis
+from isoshard.mesh.calls import Log
 from isoshard.mesh.machine import keep_freed_memory, require_devices
 from isoshard.mesh.transport import GroupTransport
+from isoshard.mesh.watch import Watch, timeout_seconds
 
 T = TypeVar("T")
 
@@ -19,18 +24,22 @@ class Job:
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
         """A job of several ranks needs ``torch.distributed`` to be initialised, as ``join`` does."""
         self.device, self.rank, self.size = device, rank, size
-        self.traffic = Traffic()
+        self.log = Log()
+        self._watch: Watch | None = None
         self._axes: dict[tuple[int, ...], Axis] = {(rank,): Axis(0, 1, (rank,), device)}
         self._links: dict[tuple[int, ...], Axis] = {}
-        self._machines = self.gather_objects(os.environ.get("GROUP_RANK"))
         if size > 1:
             self._axes[tuple(range(size))] = self._axis(tuple(range(size)), dist.group.WORLD)
+        self._machines = self.gather_objects(os.environ.get("GROUP_RANK"))
         if device.type == "cpu":
             keep_freed_memory()
 
     @classmethod
-    def join(cls, device_type: str, store: Any | None = None) -> "Job":
-        """Join the job that torchrun's variables describe, meeting at ``store`` or where they say."""
+    def join(cls, device_type: str, fail: Callable[[RunError], None], store: Any | None = None) -> "Job":
+        """Join the job that torchrun's variables describe, meeting at ``store`` or where they say.
+
+        If the job gets stuck, another thread calls ``fail``, which must end the process.
+        """
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         require_devices(device_type, local_rank + 1)
@@ -39,15 +48,28 @@ class Job:
             torch.cuda.set_device(device)
         if not dist.is_initialized() and size > 1:
             backend = _backend(device, one_machine=os.environ.get("LOCAL_WORLD_SIZE") == str(size))
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        return cls(device, rank, size)
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=size, timeout=_timeout(device)
+            )
+        job = cls(device, rank, size)
+        if size > 1:
+            job._watch = Watch(job.log, rank, dist.distributed_c10d._get_default_store(), fail)
+        return job
+
+    def leave(self) -> None:
+        if self._watch is not None:
+            self._watch.stop()
+            self._watch = None
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     def gather_objects(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
-        return values
+        world, data = self._axes[tuple(range(self.size))], bytearray(pickle.dumps(value))
+        sizes = [size for (size,) in world.gather_integers([len(data)])]
+        gathered = world.gather(torch.frombuffer(data, dtype=torch.uint8).to(self.device), sizes).wait()
+        return [pickle.loads(part.numpy()) for part in gathered.cpu().split(sizes)]
 
     def axes(self, wanted: Sequence[tuple[int, ...]]) -> list[Axis]:
         """An axis for each ascending tuple of ranks, this one among them. All ranks call together."""
@@ -76,18 +98,19 @@ class Job:
     def _new_axis(self, ranks: tuple[int, ...]) -> Axis | None:
         machines = {self._machines[rank] for rank in ranks}
         one_machine = len(machines) == 1 and None not in machines
-        group = dist.new_group(list(ranks), backend=_backend(self.device, one_machine))
+        group = dist.new_group(list(ranks), _timeout(self.device), _backend(self.device, one_machine))
         return self._axis(ranks, group) if self.rank in ranks else None
 
     def _axis(self, ranks: tuple[int, ...], group: Any) -> Axis:
         shared = isinstance(group, shm_group.SharedMemoryGroup)
         transport = group.transport if shared else GroupTransport(group)
-        return Axis(ranks.index(self.rank), len(ranks), ranks, self.device, group, transport, self.traffic)
+        name = group.group_name
+        return Axis(ranks.index(self.rank), len(ranks), ranks, self.device, group, transport, self.log, name)
 
 
-def leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _timeout(device: torch.device) -> timedelta:
+    """A CPU rank's own watch speaks first. A GPU's host does not wait in a call, so there NCCL must."""
+    return timedelta(seconds=timeout_seconds() + 1800 * (device.type == "cpu"))
 
 
 def _backend(device: torch.device, one_machine: bool) -> str:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,10 +18,11 @@ import cloudpickle
 import torch
 
 from isoshard.errors import InputError, RunError
-from isoshard.mesh.job import Job, leave
+from isoshard.mesh.job import Job
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import MALLOC_TUNABLES, choose_device, require_devices
 from isoshard.mesh.mesh import Mesh
+from isoshard.mesh.watch import timeout_seconds
 
 T = TypeVar("T")
 
@@ -37,6 +39,7 @@ def run(
     """
     layout = Layout.parse(layout) if isinstance(layout, str) else layout
     device = choose_device(device)
+    timeout_seconds()  # a bad setting is refused before any rank starts
 
     def task(job: Job) -> T:
         return main(Mesh(layout, job), *args, **kwargs)
@@ -62,14 +65,21 @@ def launched_ranks() -> int | None:
 
 @cache
 def _joined(device: str) -> Job:
-    atexit.register(_leave_joined)
-    return Job.join(device)
+    job = Job.join(device, _end_now)
+    atexit.register(_leave_joined, device)
+    return job
 
 
-def _leave_joined() -> None:
+def _end_now(error: RunError) -> None:
+    with suppress(OSError):  # standard error may have gone with the launcher
+        print(f"isoshard: {error}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def _leave_joined(device: str) -> None:
     # Gloo's threads end only when nothing refers to their group, and one that outlives the interpreter
     # aborts the process.
-    leave()
+    _joined(device).leave()
     _joined.cache_clear()
     gc.collect()
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoshard.mesh.calls import make_note
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.shm_transport import Operation, SharedMemoryTransport
 
@@ -48,23 +49,27 @@ class SharedMemoryGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
         with _filling(tensors) as out:
             flat = _flat(tensors)
-            self.transport.all_reduce(out, flat, _operation(opts))
+            self.transport.all_reduce(_note("all_reduce", flat, len(flat)), out, flat, _operation(opts))
             self._average(out, opts)
         return _Done(tensors)
 
     def broadcast(self, tensors: Any, opts: Any) -> dist.Work:
         with _filling(tensors) as out:
-            self.transport.broadcast(out.copy_(_flat(tensors)), opts.rootRank)
+            self.transport.broadcast(
+                _note("broadcast", out, len(out), opts.rootRank), out.copy_(_flat(tensors)), opts.rootRank
+            )
         return _Done(tensors)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
         with _filling(outputs[0]) as out:
-            self.transport.all_gather(out, _flat(inputs), _counts(outputs[0]))
+            counts = _counts(outputs[0])
+            self.transport.all_gather(_note("all_gather", inputs[0], *counts), out, _flat(inputs), counts)
         return _Done(outputs[0])
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         with _filling([output]) as out:
-            self.transport.all_gather(out, _flat([input]), [input.numel()] * self.size())
+            counts = [input.numel()] * self.size()
+            self.transport.all_gather(_note("all_gather", input, *counts), out, _flat([input]), counts)
         return _Done([output])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
@@ -75,7 +80,9 @@ class SharedMemoryGroup(dist.ProcessGroup):
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
         with _filling(outputs) as out:
-            self.transport.all_to_all(out, _flat(inputs), _counts(outputs), _counts(inputs))
+            self.transport.all_to_all(
+                _note("all_to_all", out), out, _flat(inputs), _counts(outputs), _counts(inputs)
+            )
         return _Done(outputs)
 
     def all_to_all_single(
@@ -92,7 +99,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = None) -> dist.Work:
-        self.transport.barrier()
+        self.transport.barrier(_note("barrier", torch.empty(0)))
         return _Done()
 
     def shutdown(self) -> None:
@@ -115,13 +122,19 @@ class SharedMemoryGroup(dist.ProcessGroup):
 
     def _reduce_scatter(self, outputs: Any, inputs: Any, counts: list[int], opts: Any) -> dist.Work:
         with _filling(outputs) as out:
-            self.transport.reduce_scatter(out, _flat(inputs), counts, _operation(opts))
+            self.transport.reduce_scatter(
+                _note("reduce_scatter", out, *counts), out, _flat(inputs), counts, _operation(opts)
+            )
             self._average(out, opts)
         return _Done(outputs)
 
     def _average(self, total: Tensor, opts: Any) -> None:
         if opts is not None and opts.reduceOp == dist.ReduceOp.AVG:
             total /= self.size()
+
+
+def _note(call: str, x: Tensor, *agreed: int) -> bytes:
+    return make_note((f"torch.distributed.{call}", x.dtype, x.shape), call, x.dtype, *agreed)
 
 
 def _operation(opts: Any) -> Operation:

@@ -19,15 +19,10 @@ from typing import Any
 import torch
 
 from isoshard.errors import PeerLostError, RunError
+from isoshard.mesh.calls import NOTE_BYTES, make_note, require_agreement, words_of
 from isoshard.mesh.machine import cores
 
-_NOTE_BYTES = 96
 _SPIN_SECONDS = 0.005  # waking from sleep takes longer than a small collective
-
-
-def make_note(call: str, more: bool = False) -> bytes:
-    """What a rank says at a barrier: the call it is in, and whether it needs another round."""
-    return call.encode()[: _NOTE_BYTES - 1].ljust(_NOTE_BYTES - 1) + bytes([more])
 
 
 class Link:
@@ -46,26 +41,26 @@ class Link:
             poller.register(connection, select.POLLIN)
             self._peers[member] = ranks[member], connection, poller
 
-        self.meet(make_note("connect"))
+        self.meet(make_note(("connect", torch.uint8, (size,))))
         if rank == 0:
             shutil.rmtree(store.get("folder").decode())
 
-    def meet(self, note: bytes) -> bool:
-        """Wait until every member has come with the same call. True if any needs another round."""
-        more = note[-1]
+    def meet(self, note: bytes, more: bool = False) -> bool:
+        """Wait until every member has come with the same call. True if any needs ``more`` rounds."""
+        note += b"\1" if more else b"\0"
         try:
             for peer, connection, _ in self._peers.values():  # noqa: B007 (the handler names the peer)
                 connection.sendall(note)
             for peer, connection, poller in self._peers.values():
                 if not poller.poll(0):
                     self._wait(poller, peer, note)
-                reply = connection.recv(_NOTE_BYTES, socket.MSG_WAITALL)
+                reply = connection.recv(NOTE_BYTES + 1, socket.MSG_WAITALL)
                 if reply != note:
                     self._check(note, reply, peer)
-                    more |= reply[-1]
+                    more = more or bool(reply[-1])
         except ConnectionError:
             raise self._lost(peer, note) from None
-        return bool(more)
+        return more
 
     def post(self, member: int, note: bytes, data: memoryview) -> None:
         """Leave ``data`` for one member, in memory of its own, and go on."""
@@ -83,7 +78,7 @@ class Link:
         peer, connection, poller = self._peers[member]
         self._wait(poller, peer, note)
         try:
-            reply, descriptors, _, _ = socket.recv_fds(connection, _NOTE_BYTES, 1)
+            reply, descriptors, _, _ = socket.recv_fds(connection, NOTE_BYTES, 1)
             self._check(note, reply, peer)
         except ConnectionError:
             raise self._lost(peer, note) from None
@@ -96,7 +91,7 @@ class Link:
             connection.close()
 
     def _lost(self, peer: int, note: bytes) -> PeerLostError:
-        return PeerLostError(f"rank {peer} ended while rank {self._name} waited for it in {_call(note)}")
+        return PeerLostError(f"rank {peer} ended while rank {self._name} waited for it in {words_of(note)}")
 
     def _wait(self, poller: "select.poll", peer: int, note: bytes) -> None:
         deadline = time.perf_counter() + self._spin_seconds
@@ -105,19 +100,12 @@ class Link:
                 return
             os.sched_yield()
         if not poller.poll(self._timeout.total_seconds() * 1000):
-            raise RunError(f"rank {self._name} waited {self._timeout} for rank {peer} in {_call(note)}")
+            raise RunError(f"rank {self._name} waited {self._timeout} for rank {peer} in {words_of(note)}")
 
     def _check(self, note: bytes, reply: bytes, peer: int) -> None:
         if not reply:
             raise ConnectionError
-        if reply[:-1] != note[:-1]:
-            raise RunError(
-                f"ranks disagree: rank {self._name} called {_call(note)}, rank {peer} called {_call(reply)}"
-            )
-
-
-def _call(note: bytes) -> str:
-    return note[:-1].decode().rstrip()
+        require_agreement(self._name, note, peer, reply)
 
 
 def _connect(store: Any, rank: int, members: int) -> dict[int, socket.socket]:

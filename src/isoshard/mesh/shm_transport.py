@@ -19,7 +19,7 @@ from torch import Tensor
 
 from isoshard.errors import RunError
 from isoshard.mesh.layout import even_sizes
-from isoshard.mesh.shm_link import Link, make_note
+from isoshard.mesh.shm_link import Link
 from isoshard.mesh.transport import Work
 
 OUTBOX_BYTES = 1 << 20  # small enough to stay in cache between the write and the read
@@ -41,13 +41,15 @@ class SharedMemoryTransport:
         self._lane_bytes = OUTBOX_BYTES // max(self.size - 1, 1) // 64 * 64
         self._tensor = lru_cache(maxsize=4096)(self._make_tensor)
 
-    def all_reduce(self, out: Tensor, x: Tensor, operation: Operation = torch.add) -> Sequence[Work]:
+    def all_reduce(
+        self, note: bytes, out: Tensor, x: Tensor, operation: Operation = torch.add
+    ) -> Sequence[Work]:
         if self.size > 2 and x.nbytes * self.size > _DIRECT_BYTES:
             counts = even_sizes(x.numel(), self.size)
             mine = out.split(counts)[self.rank]
-            self.reduce_scatter(mine, x, counts, operation)
-            return self.all_gather(out, mine, counts)
-        note, source = _note("all_reduce", x.dtype, x.numel()), _bytes(x)
+            self.reduce_scatter(note, mine, x, counts, operation)
+            return self.all_gather(note, out, mine, counts)
+        source = _bytes(x)
         for start in range(0, len(source) or 1, OUTBOX_BYTES):
             turn = next(self._turns)
             self._write(self._outbox(turn, self.rank), source[start : start + OUTBOX_BYTES])
@@ -56,8 +58,8 @@ class SharedMemoryTransport:
             self._reduce(out, x, start, OUTBOX_BYTES, places, operation)
         return ()
 
-    def all_gather(self, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]:
-        note, source, parts = _note("all_gather", x.dtype, *counts), _bytes(x), _parts(out, counts)
+    def all_gather(self, note: bytes, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]:
+        source, parts = _bytes(x), _parts(out, counts)
         in_place = x.data_ptr() == out.data_ptr() + sum(counts[: self.rank]) * x.itemsize
         for start in range(0, max(map(len, parts)) or 1, OUTBOX_BYTES):
             turn, chunk = next(self._turns), slice(start, start + OUTBOX_BYTES)
@@ -70,9 +72,9 @@ class SharedMemoryTransport:
         return ()
 
     def reduce_scatter(
-        self, out: Tensor, x: Tensor, counts: list[int], operation: Operation = torch.add
+        self, note: bytes, out: Tensor, x: Tensor, counts: list[int], operation: Operation = torch.add
     ) -> Sequence[Work]:
-        note, parts = _note("reduce_scatter", x.dtype, *counts), _parts(x, counts)
+        parts = _parts(x, counts)
         mine = x.narrow(0, sum(counts[: self.rank]), counts[self.rank])
         for start in range(0, max(map(len, parts)) or 1, self._lane_bytes):
             turn = self._post(parts, start)
@@ -81,35 +83,37 @@ class SharedMemoryTransport:
             self._reduce(out, mine, start, self._lane_bytes, places, operation)
         return ()
 
-    def all_to_all(self, out: Tensor, x: Tensor, received: list[int], sent: list[int]) -> Sequence[Work]:
+    def all_to_all(
+        self, note: bytes, out: Tensor, x: Tensor, received: list[int], sent: list[int]
+    ) -> Sequence[Work]:
         parts, places = _parts(x, sent), _parts(out, received)
         places[self.rank][:] = parts[self.rank]
         # A rank knows only its own counts, so the notes say how long to go on.
         start, more, longest = 0, True, max(map(len, parts))
         while more:
             turn, stop = self._post(parts, start), start + self._lane_bytes
-            more = self._link.meet(_note("all_to_all", x.dtype, more=stop < longest))
+            more = self._link.meet(note, stop < longest)
             for member in self._others:
                 self._read(self._lane(turn, member, self.rank), places[member][start:stop])
             start = stop
         return ()
 
-    def broadcast(self, x: Tensor, root: int) -> Sequence[Work]:
-        return self.all_gather(x, x if self.rank == root else x[:0], self._only(root, len(x)))
+    def broadcast(self, note: bytes, x: Tensor, root: int) -> Sequence[Work]:
+        return self.all_gather(note, x, x if self.rank == root else x[:0], self._only(root, len(x)))
 
-    def reduce(self, out: Tensor, x: Tensor, root: int) -> Sequence[Work]:
-        return self.reduce_scatter(out if self.rank == root else out[:0], x, self._only(root, len(x)))
+    def reduce(self, note: bytes, out: Tensor, x: Tensor, root: int) -> Sequence[Work]:
+        return self.reduce_scatter(note, out if self.rank == root else out[:0], x, self._only(root, len(x)))
 
-    def send(self, x: Tensor, member: int) -> Sequence[Work]:
-        self._link.post(member, _note("send", x.dtype, len(x)), _bytes(x))
+    def send(self, note: bytes, x: Tensor, member: int) -> Sequence[Work]:
+        self._link.post(member, note, _bytes(x))
         return ()
 
-    def receive(self, out: Tensor, member: int) -> Sequence[Work]:
-        self._link.collect(member, _note("send", out.dtype, len(out)), _bytes(out))
+    def receive(self, note: bytes, out: Tensor, member: int) -> Sequence[Work]:
+        self._link.collect(member, note, _bytes(out))
         return ()
 
-    def barrier(self) -> None:
-        self._link.meet(make_note("barrier"))
+    def barrier(self, note: bytes) -> None:
+        self._link.meet(note)
 
     def close(self) -> None:
         self._link.close()
@@ -149,11 +153,6 @@ class SharedMemoryTransport:
 
     def _make_tensor(self, place: int, length: int, dtype: torch.dtype) -> Tensor:
         return self._link.memory[place : place + length].view(dtype)
-
-
-@lru_cache(maxsize=1024)
-def _note(call: str, dtype: torch.dtype, *counts: int, more: bool = False) -> bytes:
-    return make_note(f"{call}({', '.join(map(str, (dtype, *counts)))})", more)
 
 
 def _bytes(x: Tensor) -> memoryview:

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.errors import PeerLostError, RunError
-from isoshard.mesh.job import Job, leave
+from isoshard.mesh.job import Job
 from isoshard.mesh.machine import cores
 
 _CAUSE_SECONDS = 2.0  # how long a rank that lost a peer lets the peer's own failure arrive first
@@ -34,11 +34,18 @@ def supervise(folder: Path, ranks: int, device: str) -> int:
     gc.freeze()  # or each full collection in a rank walks, and so copies, all of PyTorch's objects
     fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=_be_rank, args=(folder, rank, ranks, device)) for rank in range(ranks)]
-    running = {}
+    running: dict[int, int] = {}
+
+    def pass_on(*_: object) -> None:
+        """So that ranks which save before they stop get the chance."""
+        for rank in running.values():
+            processes[rank].terminate()
+
     try:
         for rank, process in enumerate(processes):
             process.start()
             running[process.sentinel] = rank
+        signal.signal(signal.SIGTERM, pass_on)
         while running:
             ready = wait([*running, sys.stdin.fileno()])
             if sys.stdin.fileno() in ready:
@@ -68,12 +75,18 @@ def _be_rank(folder: Path, rank: int, ranks: int, device: str) -> None:
     )
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores()) // ranks))
+
+    def end_now(error: RunError) -> None:
+        (folder / f"error-{rank}").write_bytes(_report(error))
+        os._exit(1)
+
     try:
         task = pickle.loads((folder / "task").read_bytes())
         store = dist.FileStore(str(folder / "store"), ranks)  # type: ignore[attr-defined]
-        result = task(Job.join(device, store))
+        job = Job.join(device, end_now, store)
+        result = task(job)
         (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))
-        leave()
+        job.leave()
     except Exception as error:
         (folder / f"error-{rank}").write_bytes(_report(error))
         if isinstance(error, PeerLostError):

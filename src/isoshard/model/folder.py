@@ -1,9 +1,11 @@
 """A Hugging Face model folder: finding it, and reading parts of its tensors."""
 
+import hashlib
 import json
 import re
+import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -22,6 +24,7 @@ from isoshard.parallel.weights import Region, as_slices
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SAMPLES, _SAMPLE_BYTES = 1024, 1 << 16
 
 # All that describes a model besides its weights, and so goes into its export.
 _DESCRIPTION = (
@@ -71,7 +74,7 @@ class ModelFolder:
             return cls(name, path, architecture, dtype, None, mask_tokens)
         if not is_local:  # only now that we know we can train it
             path = _download(str(model), *_DESCRIPTION, "model*.safetensors", WEIGHTS_INDEX, is_large=True)
-        stored = _resolve_tying(_list_tensors(path, architecture.names), architecture)
+        stored = _resolve_tying(_by_name(path, architecture.names), architecture)
         return cls(name, path, architecture, dtype, stored, mask_tokens)
 
     def read(self, name: str, region: Region) -> Tensor:
@@ -86,12 +89,31 @@ class ModelFolder:
     def file_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
         """What a file holds for a model of ``shapes``: those in its orientation, and the spare tensors."""
         turned = {name: shape[::-1] if self._is_turned(name) else shape for name, shape in shapes.items()}
-        spare = self.architecture.names.spare
-        return turned | {
-            name: tensor.shape
-            for name, tensor in (self.stored or {}).items()
-            if name not in shapes and re.fullmatch(spare, name)
+        return turned | self.spare_shapes(shapes)
+
+    def spare_shapes(self, used: Container[str]) -> dict[str, tuple[int, ...]]:
+        pattern, stored = self.architecture.names.spare, self.stored or {}
+        return {
+            name: x.shape for name, x in stored.items() if name not in used and re.fullmatch(pattern, name)
         }
+
+    def fingerprint(self) -> str:
+        """Of the config and of samples spread through the weights. Run folders keep it, so it is fixed."""
+        config = json.loads((self.path / "config.json").read_bytes())
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        for file in sorted({tensor.file for tensor in (self.stored or {}).values()}):
+            size = file.stat().st_size
+            with file.open("rb") as stream:
+                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    stream.seek(start)
+                    digest.update(stream.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
+
+    def copy_description(self, folder: Path) -> None:
+        for file in self.description_files():
+            copy = folder / file.relative_to(self.path)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
 
     def description_files(self) -> list[Path]:
         return sorted(file for pattern in _DESCRIPTION for file in self.path.glob(pattern) if file.is_file())
@@ -143,20 +165,20 @@ def _open(file: Path) -> Iterator[Any]:
         raise InputError(f"{file} is missing or damaged: {error}") from None
 
 
-def _list_tensors(path: Path, names: Names) -> dict[str, Stored]:
-    """By today's names for them."""
-    found = []
-    for file in _weight_files(path):
-        with _open(file) as opened:
-            for key in opened.keys():  # noqa: SIM118 (not a dict)
-                if re.fullmatch(names.derived, key):
-                    continue
-                tensor = opened.get_slice(key)
-                if tensor.get_dtype() not in DTYPES:
-                    raise InputError(
-                        f"{file}: {key!r} is {tensor.get_dtype()}; quantised weights cannot train"
-                    )
-                found.append(Stored(file, key, tuple(tensor.get_shape()), DTYPES[tensor.get_dtype()]))
+def list_tensors(file: Path, ignored: str = "") -> Iterator[Stored]:
+    with _open(file) as opened:
+        for key in opened.keys():  # noqa: SIM118 (not a dict)
+            if re.fullmatch(ignored, key):
+                continue
+            tensor = opened.get_slice(key)
+            if tensor.get_dtype() not in DTYPES:
+                raise InputError(f"{file}: {key!r} is {tensor.get_dtype()}; quantised weights cannot train")
+            yield Stored(file, key, tuple(tensor.get_shape()), DTYPES[tensor.get_dtype()])
+
+
+def _by_name(path: Path, names: Names) -> dict[str, Stored]:
+    """The folder's tensors, by today's names for them."""
+    found = [tensor for file in _weight_files(path) for tensor in list_tensors(file, names.derived)]
     is_bare = not any(tensor.key.startswith(f"{names.base}.") for tensor in found)
     stored: dict[str, Stored] = {}
     for tensor in found:

@@ -13,9 +13,17 @@ from isoshard.parallel.tokens import Rows
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # after a projection's name, as PEFT has them
 
 
+def is_adapter(name: str) -> bool:
+    return name.endswith((DOWN, UP))
+
+
 class Lora(NamedTuple):
     rank: int
     alpha: float
+
+    @classmethod
+    def of(cls, rank: int | None, alpha: float | None) -> "Lora | None":
+        return cls(rank, rank if alpha is None else alpha) if rank else None
 
     @property
     def scale(self) -> float:

@@ -151,9 +151,9 @@ class Stopwatch:
 
     def now(self) -> float:
         """Once every rank and its device have come this far. The meeting is not counted as traffic."""
-        sent = self._mesh.job.traffic.sent
+        sent = self._mesh.job.log.sent
         self._mesh.world.gather_integers([0])
-        self._mesh.job.traffic.sent = sent
+        self._mesh.job.log.sent = sent
         return self._own_now()
 
     def _own_now(self) -> float:
@@ -180,7 +180,7 @@ def _bench_rank(
     optimizer, watch, times = Optimizer(model, lr=default_lr("stored")), Stopwatch(model), []
     for step in range(WARMUP_STEPS + steps):
         documents = random_documents(launch.folder.architecture, count, length, launch.options.seed + step)
-        watch.forward, watch.activations, sent = 0.0, None, mesh.job.traffic.sent
+        watch.forward, watch.activations, sent = 0.0, None, mesh.job.log.sent
         started = watch.now()
         model.backward(documents)
         passed = watch.now()
@@ -191,6 +191,6 @@ def _bench_rank(
         parameters=sum(bucket.parameters for bucket in model.state.buckets),
         activations_mib=None if watch.activations is None else watch.activations / 2**20,
         peak_memory_mib=peak_memory_mib(mesh.device),
-        bytes_sent=mesh.job.traffic.sent - sent,
+        bytes_sent=mesh.job.log.sent - sent,
     )
     return model.precision, times[WARMUP_STEPS:], report

@@ -1,9 +1,9 @@
 """A Hugging Face model spread over a mesh: loading it, its step and its export."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,11 @@ from isoshard.kernels.precision import wide
 from isoshard.kernels.random import key_of
 from isoshard.mesh.machine import has_bf16
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.adapter import is_adapter, merged, write_adapter
-from isoshard.model.export import write_folder
 from isoshard.model.folder import ModelFolder
 from isoshard.model.initial import initial_values
 from isoshard.model.transformer import Stage
-from isoshard.parallel.lora import Lora
+from isoshard.model.whole import Global, WholeModel
+from isoshard.parallel.lora import Lora, is_adapter
 from isoshard.parallel.tensor import own_features
 from isoshard.parallel.tokens import Tokens
 from isoshard.parallel.weights import Weight
@@ -90,7 +89,7 @@ class Model:
         if precision == "auto":
             precision = "bf16" if all(mesh.job.gather_objects(has_bf16(mesh.device))) else "fp32"
         self.precision, self._micro_tokens, self._seed = precision, micro_tokens, seed
-        self.lora = Lora(lora_rank, lora_rank if lora_alpha is None else lora_alpha) if lora_rank else None
+        self.lora = Lora.of(lora_rank, lora_alpha)
         self.step = self.targets = 0
         self.aux_loss: float | None = None
         self.expert_tokens: list[list[int]] | None = None
@@ -106,8 +105,20 @@ class Model:
             weight.is_frozen = self.lora is not None and not any(map(is_adapter, weight.shapes))
         is_sharded, units = shard_weights or mesh.fsdp.size > 1, [stage.units() for stage in stages]
         self.state = ShardedState(units, mesh, _DTYPES[precision], is_sharded, offload_optimizer)
-        self.shapes = {name: shape for name, shape in self.state.shapes.items() if not is_adapter(name)}
-        self.folder.require_tensors(self.shapes)
+        self.folder.require_tensors(
+            {name: x for name, x in self.state.shapes.items() if not is_adapter(name)}
+        )
+        like = torch.empty(0, dtype=wide(self.state.dtype), device=mesh.device)
+        tensors = {
+            name: Global(
+                shape,
+                like.dtype if is_adapter(name) else self.folder.dtype_of(name),
+                self.state.frozen.get(name),
+            )
+            for name, shape in self.state.shapes.items()
+        }
+        masters = partial(self.state.whole, share_of=lambda bucket: bucket.master)
+        self.whole = WholeModel(self.folder, tensors, masters, like, seed, self.lora)
         self.state.update(self._fill, self.state.buckets)
         features = len(own_features(self.seams.layout, self._arch.hidden))
         self._pipeline = Pipeline(mesh, stages, self.state, self.seams.segments, features)
@@ -135,59 +146,41 @@ class Model:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole weight in turn, under its Hugging Face name, with any adapter merged in."""
-        return ((name, self._weight(name)) for name in self.shapes)
+        return ((name, self.whole.tensor(name)) for name in self.whole.names())
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
         """The gradients that ``backward`` took: as ``weights``, or under LoRA the adapters' alone."""
         if not self.state.has_gradient:
             raise RunError("there are no gradients: they last from backward() until the optimizer's step")
         names = (name for name in self.state.shapes if name not in self.state.frozen)
-        return ((name, self._as_stored(name, self.state.whole(name, Bucket.gradient))) for name in names)
+        wholes = ((name, self.state.whole(name, Bucket.gradient)) for name in names)
+        return ((name, self.folder.oriented(name, whole).contiguous()) for name, whole in wholes)
 
-    def export(self, out: str | PathLike[str]) -> None:
-        """Write a Hugging Face folder, in the dtypes that the weights came in, to a new or empty ``out``."""
-        self._write(out, write_folder, self.shapes, self._weight)
+    def export(self, out: str | PathLike[str], *, replace: bool = False) -> None:
+        """Write a Hugging Face folder, in the dtypes that the weights came in.
 
-    def export_adapter(self, out: str | PathLike[str]) -> None:
-        """Write the LoRA adapters alone, as a folder that PEFT loads."""
+        ``out`` must be new or empty, unless it is to ``replace`` an earlier export.
+        """
+        self._write(out, replace, self.whole.write, self.whole.names())
+
+    def export_adapter(self, out: str | PathLike[str], *, replace: bool = False) -> None:
+        """As ``export``, for the LoRA adapters alone, as a folder that PEFT loads."""
         if self.lora is None:
             raise InputError("the model has no adapters; give it a lora_rank")
-        shapes = {name: shape for name, shape in self.state.shapes.items() if is_adapter(name)}
-        self._write(out, write_adapter, shapes, self._master, self.lora)
+        self._write(out, replace, self.whole.write_adapter, self.whole.names(adapters=True))
 
     def _write(
-        self,
-        out: str | PathLike[str],
-        write: Callable[..., None],
-        shapes: Mapping[str, tuple[int, ...]],
-        tensor_of: Callable[[str], Tensor],
-        *more: Any,
+        self, out: str | PathLike[str], replace: bool, write: Callable[[Path], None], names: list[str]
     ) -> None:
         path = Path(out).resolve()
-        if self.mesh.job.gather_objects(is_used(path))[0]:
+        if self.mesh.job.gather_objects(is_used(path))[0] and not replace:
             raise InputError(f"{out} is already in use; export to a new or empty folder")
         if self.mesh.rank == 0:
-            write(path, self.folder, shapes, tensor_of, *more)
+            write(path)
         else:
-            for name in shapes:
-                tensor_of(name)
+            for name in names:
+                self.whole.tensor(name)
         self.mesh.job.gather_objects(None)  # on return, any rank may read the folder
-
-    def _master(self, name: str) -> Tensor:
-        if name not in self.state.frozen:
-            return self.state.whole(name, lambda bucket: bucket.master)
-        # What is held of a frozen weight may have been rounded, so it comes from where it first came.
-        whole = torch.empty(self.shapes[name], dtype=wide(self.state.dtype), device=self.mesh.device)
-        region = tuple(map(range, whole.shape))
-        return initial_values(
-            whole, self.folder, self._seed, name, self.state.frozen[name], whole.shape, region
-        )
-
-    def _weight(self, name: str) -> Tensor:
-        return self._as_stored(name, merged(name, self.state.shapes, self._master, self.lora))
-
-    def _as_stored(self, name: str, whole: Tensor) -> Tensor:
-        return self.folder.oriented(name, whole).contiguous()
 
     def _fill(self, bucket: Bucket) -> None:
         for piece in bucket.pieces():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from isoshard.errors import RunError
+from isoshard.errors import NotFiniteError
 from isoshard.training.bucket import Bucket
 from isoshard.training.model import Model
 from isoshard.training.options import OptimizerKind, require_at_least, require_betas, require_choice
@@ -30,11 +30,12 @@ class Optimizer:
         for name, value in (("lr", lr), ("weight_decay", weight_decay), ("clip", clip)):
             require_at_least(name, value, 0)
         self.lr, self._kind, self._betas, self._weight_decay, self._clip = lr, kind, betas, weight_decay, clip
-        self._state = model.state
+        self.model, self._state = model, model.state
+        self.kinds = ["weight", "mean", "mean_square"] if kind == "adamw" else ["weight"]
         # Made now, or they would be strewn among a step's freed activations and fragment the heap for good.
         buckets = self._state.trained if kind == "adamw" else []
         self._moments = {bucket: bucket.master.new_zeros(2, len(bucket.master)) for bucket in buckets}
-        self._updates = 0
+        self.updates = 0
 
     def step(self) -> float:
         """Apply the model's gradient at the rate ``self.lr``, and return its norm before clipping.
@@ -45,11 +46,17 @@ class Optimizer:
             return 0.0
         norm = self._state.gradient_norm()
         if not math.isfinite(norm):
-            raise RunError(f"the gradient norm is {norm}, so the weights were left alone; try a lower rate")
+            raise NotFiniteError(
+                f"the gradient norm is {norm}, so the weights were left alone; try a lower rate"
+            )
         scale = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
         self._state.update(lambda bucket: self._update(bucket, scale), self._state.trained)
-        self._updates += 1
+        self.updates += 1
         return norm
+
+    def shares(self, bucket: Bucket) -> dict[str, Tensor]:
+        """All that this rank keeps for a bucket from step to step, by kind."""
+        return dict(zip(self.kinds, (bucket.master, *self._moments.get(bucket, ())), strict=True))
 
     def _update(self, bucket: Bucket, scale: float) -> None:
         if self._weight_decay:
@@ -73,7 +80,7 @@ class Optimizer:
             [mean],
             [mean_square],
             [],
-            [master.new_full((), self._updates, dtype=torch.float32)],
+            [master.new_full((), self.updates, dtype=torch.float32)],
             fused=True,
             amsgrad=False,
             beta1=self._betas[0],

@@ -63,12 +63,16 @@ class TrainOptions:
     warmup: int | None
     weight_decay: float
     clip: float
+    save_every: int | None
+    keep: int
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
             raise InputError(f"--steps {self.steps} and --epochs {self.epochs} both set the length; give one")
         require_at_least("--steps", self.steps, 1)
         require_at_least("--epochs", self.epochs, 1)
+        require_at_least("--save-every", self.save_every, 1)
+        require_at_least("--keep", self.keep, 1)
         require_betas("--betas", self.betas)
         for name in ("lr", "min_lr", "warmup", "weight_decay", "clip"):
             require_at_least(f"--{name.replace('_', '-')}", getattr(self, name), 0)
