@@ -48,7 +48,7 @@ def run(kills, folder):
     model = make_model(folder / "model", "gpt2", dropout=0.2)
     data = write_documents(folder / "data.jsonl", make_documents([9, 13, 17, 3, 20, 8, 25, 5, 11]))
     command = ["train", model, data, "--precision", "fp64", "--device", "cpu", "--batch-tokens", 40]
-    command += ["--steps", 2 * kills + 2, "--lr", 1e-3]
+    command += ["--steps", 5 * kills, "--lr", 1e-3]
     assert os.waitpid(start(*command, "--out", folder / "unbroken"), 0)[1] == 0
 
     layout = None

@@ -94,6 +94,8 @@ def test_eight_ranks_of_three_tokens(on_ranks):
     ("call", "message"),
     [
         (lambda axis: isoshard.balance([0.5], axis), "flat list of integers"),
+        (lambda axis: isoshard.balance(["text"], axis), "flat list of integers"),
+        (lambda axis: isoshard.balance([0], None), "must be an axis"),
         (lambda axis: isoshard.balance([[0]], axis), "flat list of integers"),
         (lambda axis: isoshard.balance([0, 1], axis).apply(torch.ones(3)), r"apply takes 2 rows .* \[3\]"),
         (lambda axis: isoshard.balance([0, 1], axis).restore(torch.ones(())), "restore takes 2 rows"),

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -84,7 +85,8 @@ def test_any_layout_resumes_any_other(on_ranks, tmp_path, family, options):
 def test_a_resume_in_the_second_epoch_on_another_layout_gives_the_unbroken_run(train, tmp_path):
     assert train(9, out="unbroken")[0] == train(6, "--save-every", 1, "--keep", 3)[0] == 0
     assert saved(tmp_path / "run") == [f"step-0000000{step}" for step in (4, 5, 6)]
-    (tmp_path / "run" / "model" / "README.md").write_text("mine")
+    (tmp_path / "run" / "model" / "model.safetensors.bak").write_text("mine")
+    (tmp_path / "run" / "model" / "link").symlink_to("nowhere")
     with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "loss": 1}\n{"step": 8, "lo')
     status, stderr = train(9, "--layout", "pp=2,tp=2", "--recompute", "full", "--micro-tokens", 10)
@@ -92,7 +94,8 @@ def test_a_resume_in_the_second_epoch_on_another_layout_gives_the_unbroken_run(t
     assert "resuming after step 6" in stderr
     assert "the rest now follow the schedule for 9" in stderr
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-    assert (tmp_path / "run" / "model" / "README.md").read_text() == "mine"
+    assert (tmp_path / "run" / "model" / "model.safetensors.bak").read_text() == "mine"
+    assert (tmp_path / "run" / "model" / "link").is_symlink()
     assert train(9)[0] == 0
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
@@ -175,6 +178,9 @@ def test_a_run_is_never_begun_again_for_want_of_a_readable_checkpoint(train, tmp
         manifest.write_text(text)
         status, stderr = train(3)
         assert (status, message in stderr, len(metrics(tmp_path / "run"))) == (2, True, 2)
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    assert "a trained model but no checkpoint" in train(1)[1]
+    assert len(metrics(tmp_path / "run")) == 2
 
 
 def test_a_save_in_the_background_holds_its_own_step(inputs, tmp_path):
@@ -246,15 +252,16 @@ def test_a_signal_saves_and_stops_and_no_other_job_gets_in(train, inputs, tmp_pa
         0,
     ]
     command = [sys.executable, *map(str, command), "--layout", "pp=2"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as job:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as job:
         try:
             while not ((tmp_path / "run" / "metrics.jsonl").exists() and metrics(tmp_path / "run")):
                 assert job.poll() is None
-                time.sleep(0.05)
+                time.sleep(0.02)
             with mock.patch("isoshard.training.run_folder._SIGHT_SECONDS", 0):
                 status, stderr = train(5, "--warmup", 0)
             assert (status, "another job is running" in stderr) == (2, True)
             send(job.pid, number)
+            job.stderr.close()  # as when the signal also ends a tee
             assert job.wait(60) == 1
         finally:
             job.kill()
@@ -296,6 +303,8 @@ def test_export_needs_only_the_runs_folder(cli, train, tmp_path):
 
 def test_export_of_a_lora_run(cli, train, inputs, tmp_path):
     source = shutil.copytree(inputs[0], tmp_path / "source")
+    train(1, "--lora-rank", 2, model=source)
+    source = source.rename(tmp_path / "moved")
     train(2, "--lora-rank", 2, model=source)
     assert cli("export", tmp_path / "run", tmp_path / "merged")[0] == 0
     assert_same_weights(tmp_path / "merged", tmp_path / "run" / "model")
@@ -359,3 +368,33 @@ def test_a_400_mb_model_at_fsdp_4_stays_within_its_share(tmp_path):
     for grown, activations in isoshard.run(growth, "fsdp=4", folder, device="cpu"):
         print(grown / (share + two_layers + activations + snapshot))
         assert grown < 1.3 * (share + two_layers + activations + snapshot)
+
+
+@pytest.mark.parametrize("fault", ["slow", "full"])
+def test_one_ranks_disk(inputs, tmp_path, monkeypatch, fault):
+    """A slow one is not taken for a hang, and a full one is what the job reports."""
+
+    def main(mesh, folder):
+        def write(*args):
+            time.sleep(4 if fault == "slow" else 0.2)
+            if fault == "full":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return original(*args)
+
+        original, optimizer = (
+            checkpoints.write_safetensors,
+            isoshard.Optimizer(isoshard.Model(folder, mesh), lr=1),
+        )
+        checkpoints.write_safetensors = write if mesh.rank == (fault == "full") else original
+        with isoshard.Checkpoints(tmp_path, optimizer) as store:
+            store.save()
+
+    monkeypatch.setenv("ISOSHARD_TIMEOUT", "2")
+    with pytest.raises(isoshard.RunError, match="No space left") if fault == "full" else nullcontext():
+        isoshard.run(main, "dp=2", ModelFolder.open(inputs[0]), device="cpu")
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000000"] * (fault == "slow")
+
+
+def test_running_out_of_memory_names_the_remedies(train):
+    status, stderr = train(1, "--lora-rank", 10**15)
+    assert (status, "memory ran out" in stderr, "--micro-tokens" in stderr) == (1, True, True)

@@ -183,9 +183,10 @@ def test_a_ranks_activations_are_its_share_and_linear_in_length(on_ranks, tmp_pa
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda mesh, q: isoshard.Context([5, -1], mesh), "lengths must be"),
+        (lambda mesh, q: isoshard.Context([5, -1], mesh), "a length is -1"),
         (lambda mesh, q: isoshard.Context([5], mesh, window=0), "window is 0"),
-        (lambda mesh, q: isoshard.Context([4], mesh).split(q), "5 rows, but the documents have 4"),
+        (lambda mesh, q: isoshard.Context(torch.tensor([5]), mesh, window=2.5), "window is 2.5"),
+        (lambda mesh, q: isoshard.Context(iter([4]), mesh).split(q), "5 rows, but the documents have 4"),
         (lambda mesh, q: isoshard.Context([5], mesh).attend(q, q[:, :4], q[:, :4]), "multiple of"),
         (lambda mesh, q: isoshard.Context([5], mesh).attend(q, q, q.double()), "one dtype"),
         (lambda mesh, q: isoshard.Context([5], mesh).attend(q, q, q, dropout=0.1), "needs a seed"),

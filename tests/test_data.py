@@ -288,7 +288,7 @@ def restyled(change):
                 }
             )
             + "\n"
-            + json.dumps({"instruction": "a", "input": "b", "output": "c"}),
+            + json.dumps({"instruction": "a", "input": "b", "output": "c", "text": "abc"}),
         ),
     ],
     ids=["marks", "cr", "gzip", "array", "indented", "long", "sharegpt", "parts", "alpaca"],
@@ -300,10 +300,19 @@ def test_other_ways_of_saving_the_same_chats(model, name, text):
 
 
 def test_a_folder_stands_for_its_data_files_in_order(model):
-    (model.parent / "data" / "b").mkdir(parents=True)
-    for name, row in zip(("data/a.jsonl", "data/b/0.json"), CLEAN, strict=True):
+    for name in ("data/run", "elsewhere"):
+        (model.parent / name).mkdir(parents=True)
+    (model.parent / "data" / "license").symlink_to(model.parent / "elsewhere")
+    for name, row in zip(("data/a.jsonl", "data/license/readme.json"), CLEAN, strict=True):
         write_rows(model, row, name=name)
-    for name in ("README.md", "LICENSE.txt", ".DS_Store", "_SUCCESS"):
+    for name in (
+        "README.md",
+        "LICENSE.txt",
+        ".DS_Store",
+        "_SUCCESS",
+        "run/.isoshard-lock",
+        "run/metrics.jsonl",
+    ):
         (model.parent / "data" / name).write_text("not data")
     assert contents(load_data(model.parent / "data", model)) == contents(
         load_data(write_rows(model, *CLEAN), model)
@@ -352,7 +361,11 @@ ROW = b'{"text": "fine"}'
         ("a.jsonl", b'{"text": "' + b"a" * 300_000 + b'"}', "line 1: the row is longer than the limit"),
         ("a.json", b'[{"text": "' + b"a" * 900_000, "line 1: the row is longer than the limit"),
         ("a.jsonl", json.dumps(chat([{"type": "image_url"}], "a")).encode(), "line 1: .*type 'image_url'"),
-        ("a.jsonl", b'{"instruction": "a", "output": "b", "text": "ab"}', "both instruction and text"),
+        (
+            "a.jsonl",
+            b'{"instruction": "a", "output": "b", "completion": "b"}',
+            "both instruction and completion",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -416,3 +429,9 @@ def test_a_repetitive_text_is_still_cut_into_windows():
     for pattern in ("The quick brown fox. ", "a ", "你好。"):
         cut = windows([pattern * 1000] * 100, lambda text: tokenizer.encode(text).ids)
         assert max(len(window.text) for window in cut) < 2 * WINDOW
+
+
+def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(model):
+    tokenizer = add_tokenizer(model, "{{ strftime_now('%d %b %Y') }}" + TURNS)
+    (document,) = load_data(write_rows(model, chat("a", "b")), model)
+    assert tokenizer.decode(document.ids).startswith("26 Jul 2024")

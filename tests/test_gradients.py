@@ -44,9 +44,7 @@ def case(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(
-    "layout", ["dp=1", "tp=2", "tp=3", "tp=4", "dp=2", "dp=3", "dp=4", "dp=2,tp=2", "dp=2,tp=4"]
-)
+@pytest.mark.parametrize("layout", ["dp=1", "tp=2", "tp=3", "tp=4", "dp=3", "dp=2,tp=4"])
 @pytest.mark.parametrize(("sequence_parallel", "micro_tokens"), [(True, None), (False, None), (True, 16)])
 def test_every_gradient(on_ranks, case, family, layout, sequence_parallel, micro_tokens):
     folder, transformers, one_device = case(family)

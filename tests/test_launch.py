@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -145,3 +146,17 @@ def test_a_rank_that_never_arrives_is_named(monkeypatch, capfd):
     with pytest.raises(isoshard.RunError, match=message):
         isoshard.run(main, "tp=2", device="cpu")
     assert capfd.readouterr().err.count("has waited") == 1
+
+
+def test_no_rank_outlives_torchrun(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import time, isoshard
+isoshard.run(lambda mesh: (print("ready", flush=True), time.sleep(120)), "dp=1", device="cpu")
+""")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    with subprocess.Popen([sys.executable, *launcher, tmp_path / "script.py"], stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"ready\n"
+        job.kill()
+        assert job.communicate(timeout=60)[0] == b""  # ends only once the rank has let go of the pipe

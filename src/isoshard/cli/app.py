@@ -14,6 +14,7 @@ from typer import Argument, Option
 from isoshard.cli.tables import bench_tables
 from isoshard.cli.terminal import Terminal
 from isoshard.errors import InputError, PeerLostError, RunError
+from isoshard.mesh.orphans import end_with_torchrun
 from isoshard.training import options
 from isoshard.training.options import BATCH_TOKENS, ModelOptions, TrainOptions, default_lr
 
@@ -188,6 +189,7 @@ def export(
 
 
 def main() -> None:
+    end_with_torchrun()
     try:
         app(prog_name="isoshard")
     except InputError as error:

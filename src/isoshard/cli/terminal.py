@@ -1,5 +1,7 @@
 """Notes and progress, on standard error."""
 
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,16 +12,22 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a ``tee`` that we write to, and the run must still get to save."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
 class Terminal:
     def note(self, message: str) -> None:
         """Control characters are spelt out, since a message can quote the user's files."""
         shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
-        Console(stderr=True).out(shown, highlight=False)
+        _Console(stderr=True).out(shown, highlight=False)
 
     @contextmanager
     def progress(self, steps: int, done: int = 0) -> Iterator[Callable[[float | None, int, float], None]]:
         """A bar on a terminal, and a line for each step in a log."""
-        console, started, numbers = Console(stderr=True), time.monotonic(), count(done + 1)
+        console, started, numbers = _Console(stderr=True), time.monotonic(), count(done + 1)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
             task = bar.add_task("", total=steps, completed=done)

@@ -22,7 +22,7 @@ from isoshard.model.export import commit, writing
 from isoshard.model.folder import ModelFolder
 
 DEFAULT_PIECE = 2048
-_FORMAT = 3  # raise it when the same files would give other tokens or targets
+_FORMAT = 4  # raise it when the same files would give other tokens or targets
 _BATCH_CHARACTERS = 1 << 20
 _ROW_CHARACTERS = 64  # what a row costs besides its text
 

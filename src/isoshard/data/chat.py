@@ -6,13 +6,20 @@ pieces in the real text. So a user who quotes the answer, or a template that tri
 misleads nothing.
 """
 
+import json
+import re
 import uuid
+from datetime import date
+from functools import cache
 from typing import Any
 
 from isoshard.errors import InputError
 
 Message = dict[str, Any]
 Span = tuple[int, int]
+
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_DATE = date(2024, 7, 26)
 
 
 class ChatTemplate:
@@ -55,7 +62,10 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], **options: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            template = _undated(self._tokenizer.get_chat_template(tools=options.get("tools")))
+            return self._tokenizer.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options
+            )
         except Exception as error:  # a template can raise anything
             raise InputError(f"the model's chat template refuses this chat: {error}") from None
 
@@ -84,3 +94,9 @@ def _past_content(text: str, start: int, reply: Message) -> int:
     content = reply.get("content") or ""
     at = text.find(content.strip(), start, start + len(content) + 1)
     return start if at < 0 else at + len(content.strip())
+
+
+@cache
+def _undated(template: str) -> str:
+    """With a fixed date for today's, or the same files would give other tokens tomorrow."""
+    return _DATE_CALL.sub(lambda call: json.dumps(_DATE.strftime(call[2])), template)

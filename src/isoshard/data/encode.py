@@ -53,11 +53,9 @@ class Encoder:
         fields = present(row)
         if "input_ids" in fields:
             return iter([self._tokenised(fields)])
-        if not fields.keys() & {"output", "response"} and fields.keys() & {
-            "text",
-            "completion",
-            *CHAT_FIELDS[:-1],
-        }:
+        if "instruction" in fields and fields.keys() & {"output", "response"}:
+            fields.pop("text", None)  # Alpaca's own files repeat the row there, in one prompt's wording
+        elif fields.keys() & {"text", "completion", *CHAT_FIELDS[:-1]}:
             fields.pop("instruction", None)  # then it is just another field
         kinds = [kind for kind in (*CHAT_FIELDS, "completion", "text") if kind in fields]
         if len(kinds) > 1:

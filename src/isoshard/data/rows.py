@@ -16,9 +16,10 @@ from isoshard.errors import InputError
 
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_NESTING = 100
+LOCK_FILE = ".isoshard-lock"  # in every run's folder
 
 _BLOCK = 1 << 16
-_NOT_DATA = re.compile(r"(?i)[._].*|(readme|licen[sc]e)(\.\w+)?|.*\.md|thumbs\.db|desktop\.ini")
+_NOT_DATA = re.compile(r"(?i)(readme|licen[sc]e)(\.txt|\.rst)?|.*\.md|thumbs\.db|desktop\.ini")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that are not UTF-8
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
@@ -38,17 +39,28 @@ def data_files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise InputError(f"data file {path} does not exist")
-        inside = (file for file in sorted(path.rglob("*")) if not file.is_dir())
-        found = [f for f in inside if not any(map(_NOT_DATA.fullmatch, f.relative_to(path).parts))]
-        if path.is_dir() and not found:
+        found = list(_inside(path, ())) if path.is_dir() else [path]
+        if not found:
             raise InputError(f"the folder {path} has no data files")
-        files += found if path.is_dir() else [path]
+        files += found
     for file in files:
         if file_kind(file).removesuffix(".gz") not in _READERS:
             raise InputError(f"{file}: data files must end in {', '.join(_READERS)}, with or without .gz")
         if not file.is_file():
             raise InputError(f"{file} is not a regular file, and data is read more than once")
     return files
+
+
+def _inside(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    if folder.resolve() in above:
+        raise InputError(f"{folder} is a link to a folder that holds it; remove the link")
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "_")) or (path / LOCK_FILE).exists():  # hidden, or a run's output
+            continue
+        if path.is_dir():
+            yield from _inside(path, (*above, folder.resolve()))
+        elif not _NOT_DATA.fullmatch(path.name):
+            yield path
 
 
 def file_kind(path: Path) -> str:

@@ -22,6 +22,7 @@ from isoshard.mesh.job import Job
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import MALLOC_TUNABLES, choose_device, require_devices
 from isoshard.mesh.mesh import Mesh
+from isoshard.mesh.orphans import end_with_torchrun
 from isoshard.mesh.watch import timeout_seconds
 
 T = TypeVar("T")
@@ -65,6 +66,7 @@ def launched_ranks() -> int | None:
 
 @cache
 def _joined(device: str) -> Job:
+    end_with_torchrun()
     job = Job.join(device, _end_now)
     atexit.register(_leave_joined, device)
     return job

@@ -39,7 +39,6 @@ class Watch:
     def __init__(self, log: Log, rank: int, store: Any, fail: Callable[[RunError], None]) -> None:
         self._log, self._rank, self._store, self._fail = log, rank, store, fail
         self._timeout, self._stopping = timeout_seconds(), threading.Event()
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -51,8 +50,6 @@ class Watch:
         seen, published, since, has_warned = None, "", time.monotonic(), False
         circle: str | None = None
         while not self._stopping.wait(_TICK_SECONDS):
-            if self._launcher not in (None, os.getppid()):
-                self._fail(RunError(f"rank {self._rank} ends because its launcher has"))
             now = self._log.latest, self._log.waiting
             if now != seen:
                 seen, since, circle, has_warned = now, time.monotonic(), None, False

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,7 @@ from isoshard.errors import RunError
 from isoshard.model.folder import DTYPES, WEIGHTS, WEIGHTS_INDEX
 
 FILE_BYTES = 5 * 10**9
+_WEIGHT_FILES = re.compile(r"model\.safetensors(\.index\.json)?|model-\d{5}-of-\d{5}\.safetensors")
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -48,8 +50,12 @@ def appearing_whole(out: Path) -> Iterator[Path]:
             partial.mkdir(parents=True)
             yield partial
             for extra in out.iterdir() if out.exists() else ():
-                if not (partial / extra.name).exists() and not extra.match("model*.safetensors*"):
-                    (shutil.copytree if extra.is_dir() else shutil.copy2)(extra, partial / extra.name)
+                if (partial / extra.name).exists() or _WEIGHT_FILES.fullmatch(extra.name):
+                    continue
+                if extra.is_dir() and not extra.is_symlink():
+                    shutil.copytree(extra, partial / extra.name, symlinks=True)
+                else:
+                    shutil.copy2(extra, partial / extra.name, follow_symlinks=False)
             commit(partial, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -62,7 +68,8 @@ def scratch_path(path: Path, unique: str | None = None) -> Path:
 def commit(partial: Path, out: Path) -> None:
     """Put a file or folder in its place once it is on the disk, and only then let the old one go."""
     for path in (*partial.rglob("*"), partial):
-        sync(path)
+        if not path.is_symlink():
+            sync(path)
     old = scratch_path(out)
     if out.is_dir() and any(out.iterdir()):
         out.rename(old)

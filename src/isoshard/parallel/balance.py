@@ -39,7 +39,12 @@ def balance(kinds: Tensor | Sequence[int], axis: Axis, *, replicated: bool = Fal
     ``kinds`` has an integer for each of this rank's tokens. If ``replicated``, it has one for every rank's,
     split as ``torch.tensor_split`` does, and planning needs no communication.
     """
-    given = torch.as_tensor(kinds)
+    if not isinstance(axis, Axis):
+        raise InputError(f"axis is {axis!r:.60}, but must be an axis, such as mesh.cp")
+    try:
+        given = torch.as_tensor(kinds)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"kinds must be a flat list of integers, but is {kinds!r:.60}") from None
     if given.dim() != 1 or (len(given) and (given.is_floating_point() or given.is_complex())):
         raise InputError(f"kinds must be a flat list of integers, but is {list(given.shape)} {given.dtype}")
     parts = given.to("cpu", torch.int64).tensor_split(axis.size if replicated else 1)

@@ -1,8 +1,10 @@
 """Context parallelism for a user's own model: splitting packed documents, and attention across the split."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable
+from contextlib import suppress
 from itertools import accumulate
-from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,14 +29,12 @@ class Context:
     """
 
     def __init__(
-        self, lengths: Sequence[int], mesh: Mesh, *, causal: bool = True, window: int | None = None
+        self, lengths: Iterable[int], mesh: Mesh, *, causal: bool = True, window: int | None = None
     ) -> None:
-        if not all(isinstance(length, Integral) and length >= 0 for length in lengths):
-            raise InputError(f"lengths must be integers of at least 0, but are {lengths!r:.60}")
-        if window is not None and window < 1:
-            raise InputError(f"window is {window}, but must be at least 1, or None")
+        lengths = [_whole_number("a length", length, 0) for length in lengths]
+        window = None if window is None else _whole_number("window", window, 1)
         self._mesh, self._reach, self._tokens = mesh, Reach.of(causal, window), sum(lengths)
-        self._shards = place(dict(enumerate(map(int, lengths))), mesh.cp.size, [self._reach])
+        self._shards = place(dict(enumerate(lengths)), mesh.cp.size, [self._reach])
         self._parts = self._shards[mesh.cp.rank].split(mesh.ulysses.size)
         self._starts = torch.tensor([0, *accumulate(lengths)]).to(mesh.device, non_blocking=True)
         own = self._parts[mesh.ulysses.rank]
@@ -82,3 +82,10 @@ class Context:
     def _indices(self, shard: Shard) -> Tensor:
         documents, positions = shard.coordinates(self._mesh.device)
         return self._starts[documents] + positions
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    with suppress(TypeError):
+        if (number := operator.index(value)) >= least:
+            return number
+    raise InputError(f"{name} is {value!r:.60}, but must be an integer of at least {least}")

@@ -7,10 +7,13 @@ ranks' lists are there, adds the manifest, and gives the folder its name. So tra
 import json
 import shutil
 import threading
+import time
 import uuid
 import warnings
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isoshard.errors import InputError, RunError
+from isoshard.errors import InputError, PeerLostError, RunError
 from isoshard.mesh.workspace import Workspace
 from isoshard.model.export import CODES, Entry, commit, scratch_path, write_safetensors, writing
 from isoshard.training.bucket import Bucket
@@ -38,7 +41,7 @@ from isoshard.training.checkpoint_format import (
 from isoshard.training.optimizer import Optimizer
 from isoshard.training.options import require_at_least
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _MEETING_SECONDS = 0.01, 0.5
 
 Snapshot = dict[Bucket, dict[str, Tensor]]
 
@@ -132,10 +135,15 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Until the last save is safe on the disk."""
-        if self._saving is not None:
-            self._saving.result()
-            self._saving = None
-            self._mesh.world.gather_integers([self._model.step])
+        while self._saving is not None:
+            # The ranks meet again and again, so that a slow disk is not taken for a rank that is stuck.
+            futures.wait([self._saving], _MEETING_SECONDS)
+            is_done = self._saving.done()
+            self.check()
+            if min(self._mesh.world.gather_integers([is_done]))[0]:
+                self._saving = None
+            elif is_done:
+                time.sleep(_POLL_SECONDS)
 
     def _open(self, path: Path) -> Checkpoint:
         """The ranks share the checking, and so must share the verdict."""
@@ -165,15 +173,22 @@ class Checkpoints:
     def _write(self, snapshot: Snapshot, contents: Json, outcome: "Future[None]") -> None:
         path = checkpoint_path(self._folder, contents["step"])
         partial = scratch_path(path, self._unique)
+        is_made = False
         try:
             with writing(path):
                 partial.mkdir(parents=True, exist_ok=True)
+                is_made = True
                 self._write_own(partial, snapshot)
                 if self._mesh.rank == 0:
                     self._complete(partial, path, contents)
         except Exception as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            outcome.set_exception(error)
+            # A rank that fails takes the folder away, and the cause is that rank's to tell.
+            is_withdrawn = is_made and not partial.exists() and not path.exists()
+            with suppress(OSError):
+                shutil.rmtree(partial.rename(scratch_path(path)))
+            outcome.set_exception(
+                PeerLostError(f"another rank failed to write {path}") if is_withdrawn else error
+            )
         else:
             outcome.set_result(None)
 
@@ -223,4 +238,6 @@ class Checkpoints:
             raise RunError("the job has failed")
         commit(partial, path)
         for old in (checkpoint_path(self._folder, step) for step in saved_steps(self._folder)[self._keep :]):
-            shutil.rmtree(old.rename(scratch_path(old)))  # renamed first, so that none is ever seen in part
+            old.rename(scratch_path(old))  # first, so that none is ever seen in part
+        for scratch in self._folder.glob(".step-*.partial"):  # those, and what killed jobs left
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from isoshard.errors import RunError
 from isoshard.mesh.launch import launched_ranks, run
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import choose_device
@@ -38,7 +39,15 @@ class Launch:
         return cls(options, layout, device, folder)
 
     def run(self, main: Callable[..., T], *args: Any) -> list[T]:
-        return run(main, self.layout, *args, device=self.device)
+        try:
+            return run(main, self.layout, *args, device=self.device)
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+                raise
+            raise RunError(
+                f"memory ran out ({str(error).splitlines()[0]:.200}); lower --micro-tokens, "
+                "or add --recompute full, --shard-weights or more ranks"
+            ) from None
 
     def load_model(self, mesh: Mesh, kind: type[Model] = Model) -> Model:
         options = self.options

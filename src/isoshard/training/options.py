@@ -101,7 +101,8 @@ def choose_recompute(recompute: Recompute | None, offload: bool) -> Recompute:
 
 def require_lora(rank: int | None, alpha: float | None) -> None:
     require_at_least("the LoRA rank", rank, 1)
-    require_at_least("the LoRA alpha", alpha, 0)
+    if alpha is not None and not 0 < alpha < math.inf:
+        raise InputError(f"the LoRA alpha is {alpha}, but must be a finite number above 0")
     if alpha is not None and rank is None:
         raise InputError(f"the LoRA alpha is {alpha}, but there is no LoRA rank; give one")
 

@@ -12,10 +12,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from isoshard.data.rows import LOCK_FILE
 from isoshard.errors import InputError
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.export import Entry, appearing_whole, commit, scratch_path, write_safetensors, writing
 from isoshard.model.folder import ModelFolder
+from isoshard.training.checkpoint_format import saved_steps
 
 FORMAT = 1
 _SCRATCH = ".*.partial"
@@ -26,7 +28,7 @@ Json = dict[str, Any]
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._lock, self._record = path, path / ".isoshard-lock", path / "run.json"
+        self.path, self._lock, self._record = path, path / LOCK_FILE, path / "run.json"
         self.checkpoints, self.metrics = path / "checkpoints", path / "metrics.jsonl"
         self.source, self.spare = path / "source", path / "source" / "spare.safetensors"
 
@@ -83,11 +85,13 @@ class RunFolder:
     def begin(self, settings: Json, model: ModelFolder) -> None:
         """On rank 0, under the claim: record a new run, and clear away what a killed one left half done."""
         self.require_same_run(settings)
+        if (self.path / "model").exists() and not saved_steps(self.checkpoints):
+            raise InputError(f"{self.path} has a trained model but no checkpoint to resume; give a new --out")
         for scratch in (*self.path.glob(_SCRATCH), *self.checkpoints.glob(_SCRATCH)):
             shutil.rmtree(scratch, ignore_errors=True) if scratch.is_dir() else scratch.unlink()
-        if self.read() is None:
-            record = {"isoshard_format": FORMAT, "model": model.name, "settings": settings}
-            self._replace(self._record, [json.dumps(record, indent=2)])
+        record = self.read() or {"isoshard_format": FORMAT, "settings": settings}
+        if record.get("model") != model.name:  # where it lies may change
+            self._replace(self._record, [json.dumps(record | {"model": model.name}, indent=2)])
 
     def keep_source(self, model: ModelFolder, spare: dict[str, tuple[int, ...]]) -> None:
         """All that an export needs besides a checkpoint, so that it does not depend on the model's folder."""
@@ -130,7 +134,7 @@ class RunFolder:
     def _shows(self, sign: str) -> bool:
         deadline = time.monotonic() + _SIGHT_SECONDS
         while not any(
-            file.read_bytes().startswith(sign.encode()) for file in self.path.glob("*isoshard-lock")
+            file.read_bytes().startswith(sign.encode()) for file in self.path.glob(f"{LOCK_FILE}*")
         ):
             if time.monotonic() > deadline:
                 return False

@@ -162,7 +162,7 @@ class _Loop:
             norm = self._optimizer.step()
         except NotFiniteError as error:
             self._checkpoints.wait()  # all ranks are here, and a save in progress is of a sound step
-            raise NotFiniteError(f"step {model.step}: {error}") from None
+            raise NotFiniteError(f"step {model.step}: {error}, with a new --out") from None
         tokens, rate = sum(map(len, documents)), self._optimizer.lr
         return {
             "step": model.step,
