@@ -14,6 +14,7 @@ from statistics import median
 
 import balancing
 import memory
+import planner
 import storage
 import traffic
 import variants
@@ -75,7 +76,7 @@ def main() -> None:
     parts |= {name: partial(variants.compare, name) for name in variants.COMPARISONS}
     parts |= {"partition": memory.partition, "capacity": memory.capacity}
     parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}
-    parts |= {"save": storage.saving, "prepare": storage.preparing}
+    parts |= {"planner": planner.compare, "save": storage.saving, "prepare": storage.preparing}
     everything = list(parts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}")

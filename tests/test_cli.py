@@ -231,3 +231,43 @@ def test_bench_needs_only_a_config(cli, tmp_path, layers_only):
     assert all(rank["bytes_sent"] > 0 and rank["peak_memory_mib"] > 50 for rank in report["ranks"])
     status, stdout, _ = cli("bench", tmp_path, *options)
     assert all(word in stdout for word in ("4 x 16 tokens", "backward", "tokens/s", f"{parameters:,}"))
+
+
+def test_a_config_file_held_out_loss_and_charts(cli, inputs, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    settings = "steps = 9\nbatch_tokens = 30\nbetas = [0.8, 0.9]\nno-shuffle = true\ndevices = 4"
+    settings += f'\neval-data = "{inputs[1]}"'
+    (tmp_path / "run.toml").write_text(f'{settings}\neval-every = 2\nprecision = "fp64"\nlr = 0.01')
+    assert (
+        cli("train", *inputs, "--out", tmp_path / "run", "--config", tmp_path / "run.toml", "--steps", 3)[0]
+        == 0
+    )
+    lines = metrics(tmp_path / "run")
+    assert [line["tokens"] for line in lines] == [sum(map(len, step)) for step in STEPS[:3]]
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["--betas"] == [0.8, 0.9]
+    assert ["eval_loss" in line for line in lines] == [False, True, True]
+    expected = reference_loss(load_reference(tmp_path / "run" / "model"), DOCUMENTS).item()
+    assert lines[-1]["eval_loss"] == pytest.approx(expected, rel=1e-6)
+    events = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(
+        [line["loss"] for line in lines]
+    )
+    assert all(0 < event.value < 1 for event in events.Scalars("mfu"))
+    assert (tmp_path / "run" / "metrics.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("stpes = 1", "no option 'stpes'"), ("steps = ", "cannot be read"), ("steps = 2.5", "--steps")],
+)
+def test_a_mistake_in_a_config_file(cli, inputs, tmp_path, text, message):
+    (tmp_path / "run.toml").write_text(text)
+    status, _, stderr = cli("train", *inputs, "--out", tmp_path / "run", "--config", tmp_path / "run.toml")
+    assert (status, message in stderr) == (2, True)
+
+
+def test_bench_writes_a_timeline(cli, inputs, tmp_path):
+    assert cli("bench", inputs[0], "--steps", 1, "--batch-tokens", 32, "--trace", tmp_path / "trace")[0] == 0
+    events = json.loads((tmp_path / "trace" / "rank-0.json").read_text())["traceEvents"]
+    assert any(event.get("name") == "aten::mm" for event in events)

@@ -64,3 +64,8 @@ def test_published_gpt2_and_bert_files_on_a_grid(name, tmp_path):
         load_reference(tmp_path / "out", torch.float32).state_dict(), source.state_dict(), rtol=0, atol=0
     )
     assert ModelFolder.open(tmp_path / "out").stored.keys() == folder.stored.keys()
+
+
+def test_verify_passes_on_a_ring_of_tensor_ranks(cli):
+    status, stdout, _ = cli("verify", MODEL, CHATS, "--layout", "tp=2,cp=2", "--device", "cpu")
+    assert (status, stdout.count("the same")) == (0, 2), stdout

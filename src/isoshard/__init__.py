@@ -16,27 +16,35 @@ if TYPE_CHECKING:
     from isoshard.parallel.balance import balance
     from isoshard.parallel.context import Context
     from isoshard.parallel.recompute import recompute
+    from isoshard.tools.verdict import Verdict, verify
     from isoshard.training.checkpoints import Checkpoints
+    from isoshard.training.custom import CustomModel, Layers
     from isoshard.training.model import Model
     from isoshard.training.optimizer import Optimizer
+    from isoshard.training.stock import ContextParallel
 
 __all__ = [
     "Axis",
     "Checkpoints",
     "Context",
+    "ContextParallel",
+    "CustomModel",
     "Dataset",
     "Document",
     "InputError",
+    "Layers",
     "Mesh",
     "Model",
     "Optimizer",
     "RunError",
+    "Verdict",
     "balance",
     "collectives",
     "load_data",
     "recompute",
     "run",
     "summa",
+    "verify",
 ]
 
 # Imported on first use, so that ``isoshard --help`` does not wait for PyTorch.
@@ -44,15 +52,20 @@ _HOMES = {
     "Axis": "mesh.axis",
     "Checkpoints": "training.checkpoints",
     "Context": "parallel.context",
+    "ContextParallel": "training.stock",
+    "CustomModel": "training.custom",
     "Dataset": "data.documents",
     "Document": "data.documents",
+    "Layers": "training.custom",
     "Mesh": "mesh.mesh",
     "Model": "training.model",
     "Optimizer": "training.optimizer",
+    "Verdict": "tools.verdict",
     "balance": "parallel.balance",
     "load_data": "data.cache",
     "recompute": "parallel.recompute",
     "run": "mesh.launch",
+    "verify": "tools.verdict",
 }
 _MODULES = {"collectives": "collectives", "summa": "parallel.summa"}
 

@@ -11,12 +11,34 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from isoshard.cli.tables import bench_tables
+from isoshard.cli.arguments import (
+    BatchTokens,
+    Config,
+    Data,
+    Device,
+    Init,
+    Interleave,
+    Json,
+    Layout,
+    LoraAlpha,
+    LoraRank,
+    MicroTokens,
+    Model,
+    NoSequenceParallel,
+    Offload,
+    OffloadOptimizer,
+    Precision,
+    Recompute,
+    Seed,
+    SeqLen,
+    ShardWeights,
+)
+from isoshard.cli.tables import bench_tables, plan_tables
 from isoshard.cli.terminal import Terminal
 from isoshard.errors import InputError, PeerLostError, RunError
 from isoshard.mesh.orphans import end_with_torchrun
 from isoshard.training import options
-from isoshard.training.options import BATCH_TOKENS, ModelOptions, TrainOptions, default_lr
+from isoshard.training.options import BATCH_TOKENS, Cluster, ModelOptions, TrainOptions, default_lr
 
 app = typer.Typer(
     help="Train transformers across many devices: any layout, any shape, the same run as one device.",
@@ -25,49 +47,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
-Data = Annotated[
-    list[Path],
-    Argument(metavar="DATA", help=".jsonl, .json, .parquet or .txt files, gzipped or not, or folders."),
-]
-Layout = Annotated[
-    str, Option(help="Such as tp=2, cp=4 or dp=2,tp=2x2. auto is dp over the GPUs, or one CPU rank.")
-]
-Device = Annotated[options.Device | None, Option(help="Default: cuda where present.")]
-Precision = Annotated[options.Precision, Option(help="auto is bf16 where the hardware has it, else fp32.")]
-BatchTokens = Annotated[int, Option(help="A step takes the next whole documents that fit in this.")]
-MicroTokens = Annotated[
-    int | None,
-    Option(help="Tokens a replica takes at once. Default: 2048 (GPUs: 8192) times cp, ulysses and rows."),
-]
-SeqLen = Annotated[
-    int | None, Option(help="Longest document: text is cut into pieces, other rows lose their end.")
-]
-NoSequenceParallel = Annotated[
-    bool, Option("--no-sequence-parallel", help="Under tp, keep whole activations between the products.")
-]
-Init = Annotated[options.Init, Option(help="random ignores any stored weights.")]
-Seed = Annotated[int, Option(help="For the shuffle, dropout, masking and random weights.")]
-Recompute = Annotated[
-    options.Recompute | None,
-    Option(help="What backward computes again: nothing (default), cheap operations, all but attention, all."),
-]
-Offload = Annotated[
-    bool, Option("--offload", help="Keep saved inputs in host memory. Implies --recompute full unless given.")
-]
-ShardWeights = Annotated[
-    bool, Option("--shard-weights", help="Split weights and gradients over all that share them, except dp.")
-]
-OffloadOptimizer = Annotated[
-    bool, Option("--offload-optimizer", help="Keep master weights and optimizer state in host memory.")
-]
-Interleave = Annotated[int, Option(help="Under pp, the stages on each rank.")]
-LoraRank = Annotated[int | None, Option(help="Freeze the model and train adapters of this rank.")]
-LoraAlpha = Annotated[
-    float | None, Option(help="Adapters are scaled by this over the rank. Default: the rank.")
-]
-Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 
 
 @app.command()
@@ -95,6 +74,8 @@ def train(
         int | None, Option(help="Steps between checkpoints. Default: every 15 minutes.")
     ] = None,
     keep: Annotated[int, Option(help="How many checkpoints to keep.")] = 2,
+    eval_data: Annotated[list[Path] | None, Option(help="Held-out data, evaluated at the end.")] = None,
+    eval_every: Annotated[int | None, Option(help="Also evaluate every this many steps.")] = None,
     no_sequence_parallel: NoSequenceParallel = False,
     shard_weights: ShardWeights = False,
     interleave: Interleave = 1,
@@ -106,6 +87,7 @@ def train(
     init: Init = "stored",
     seed: Seed = 0,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Take the documents in file order.")] = False,
+    config: Config = None,
 ) -> None:
     """Train or fine-tune a model. The same command again resumes."""
     given = locals() | {"betas": _pair(betas), "lr": default_lr(init) if lr is None else lr}
@@ -131,6 +113,7 @@ def evaluate(
     init: Init = "stored",
     seed: Seed = 0,
     as_json: Json = False,
+    config: Config = None,
 ) -> None:
     """Measure loss and perplexity, weighted by targets."""
     common = _pick(ModelOptions, locals())
@@ -156,6 +139,9 @@ def bench(
     layers_only: Annotated[
         bool, Option("--layers-only", help="Leave out the embedding and the head.")
     ] = False,
+    trace: Annotated[
+        Path | None, Option(help="A folder for each rank's profiler timeline of a step.")
+    ] = None,
     no_sequence_parallel: NoSequenceParallel = False,
     shard_weights: ShardWeights = False,
     interleave: Interleave = 1,
@@ -167,13 +153,88 @@ def bench(
     init: Annotated[options.Init, Option(help="stored loads the model's weights.")] = "random",
     seed: Seed = 0,
     as_json: Json = False,
+    config: Config = None,
 ) -> None:
     """Time forward, backward and optimizer on random tokens, with each rank's memory and traffic."""
     common = _pick(ModelOptions, locals())
     from isoshard.tools.bench import benchmark
 
-    report = benchmark(common, steps, layers_only)
+    report = benchmark(common, steps, layers_only, trace)
     _print_once(json.dumps(asdict(report)) if as_json else bench_tables(report))
+
+
+@app.command()
+def verify(
+    model: Model,
+    data: Annotated[
+        list[Path] | None, Argument(metavar="[DATA]...", help="Default: random documents.")
+    ] = None,
+    layout: Layout = "auto",
+    device: Device = None,
+    precision: Annotated[options.Precision, Option(help="auto is fp32, which shows more.")] = "auto",
+    batch_tokens: BatchTokens = 256,
+    micro_tokens: MicroTokens = None,
+    seq_len: SeqLen = None,
+    no_sequence_parallel: NoSequenceParallel = False,
+    shard_weights: ShardWeights = False,
+    interleave: Interleave = 1,
+    recompute: Recompute = None,
+    offload: Offload = False,
+    lora_rank: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
+    init: Init = "stored",
+    seed: Seed = 0,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Compare a step on this layout with one device's and Transformers'. Exits with 1 if they differ."""
+    common = _pick(ModelOptions, locals())
+    from isoshard.tools.verify import verify_layout
+
+    report = verify_layout(common, data or [])
+    text = "\n".join([*report.notes, *map(str, report.verdicts)])
+    print(json.dumps({"passed": report.passed} | asdict(report)) if as_json else text)
+    raise typer.Exit(0 if report.passed else 1)
+
+
+@app.command()
+def plan(
+    model: Model,
+    devices: Annotated[int, Option(help="How many ranks to plan for.")],
+    hardware: Annotated[
+        options.Hardware, Option(help="A preset, or a measurement of this machine.")
+    ] = "local",
+    devices_per_node: Annotated[int | None, Option(help="Default: 8 for a preset.")] = None,
+    memory_gib: Annotated[float | None, Option(help="Of each device.")] = None,
+    link_speed: Annotated[float | None, Option(help="GB/s one way, between a node's devices.")] = None,
+    network_speed: Annotated[
+        float | None, Option(help="GB/s one way for each device, between nodes.")
+    ] = None,
+    top: Annotated[int, Option(help="How many layouts to show.")] = 5,
+    layout: Annotated[str, Option(help="Predict only this one.")] = "auto",
+    device: Device = None,
+    precision: Precision = "auto",
+    batch_tokens: BatchTokens = BATCH_TOKENS,
+    micro_tokens: MicroTokens = None,
+    seq_len: Annotated[int | None, Option(help="The documents' length. Default: as for bench.")] = None,
+    no_sequence_parallel: NoSequenceParallel = False,
+    shard_weights: ShardWeights = False,
+    interleave: Interleave = 1,
+    recompute: Recompute = None,
+    offload: Offload = False,
+    offload_optimizer: OffloadOptimizer = False,
+    lora_rank: LoraRank = None,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Rank layouts by predicted step time, with their memory and traffic. It needs only the config."""
+    given = locals() | {"init": "random", "seed": 0}
+    common, cluster = _pick(ModelOptions, given), _pick(Cluster, given)
+    options.require_at_least("--top", top, 1)
+    from isoshard.tools.plan import plan
+
+    result = plan(common, cluster, top)
+    print(json.dumps(asdict(result)) if as_json else plan_tables(result))
 
 
 @app.command()

@@ -7,6 +7,7 @@ from rich.table import Column, Table
 
 if TYPE_CHECKING:
     from isoshard.tools.bench import Report
+    from isoshard.tools.plan import Plan
 
 
 def bench_tables(report: "Report") -> str:
@@ -23,10 +24,47 @@ def bench_tables(report: "Report") -> str:
         f"layout {report.layout}, {report.device}, {report.precision}: {report.steps} steps of "
         f"{report.tokens // report.seq_len:,} x {report.seq_len:,} tokens"
     )
-    console = Console(width=120, color_system=None)
+    speed = f"{report.tokens_per_second:,.0f} tokens/s, {report.mfu:.0%} model-FLOPs utilisation"
+    return _text(title, report.options, "", times, "", speed, "", ranks)
+
+
+def plan_tables(plan: "Plan") -> str:
+    parts, axes = (
+        list(dict.fromkeys(key for row in plan.rows for key in getattr(row, field)))
+        for field in ("memory_mib", "bytes_sent")
+    )
+    speeds = _table("", "layout", "micro tokens", "recompute", "step s", "tokens/s", "MFU")
+    memory, traffic = _table("", "GiB a rank", *parts), _table("", *(f"{axis} MiB a step" for axis in axes))
+    for number, row in enumerate(plan.rows, start=1):
+        rates = f"{row.step_seconds:.3g}", f"{row.tokens_per_second:,.0f}", f"{row.mfu:.0%}"
+        speeds.add_row(str(number), row.layout, f"{row.micro_tokens:,}", row.recompute, *rates)
+        sizes = sum(row.memory_mib.values()), *(row.memory_mib[part] for part in parts)
+        memory.add_row(str(number), *(f"{size / 1024:,.2f}" for size in sizes))
+        traffic.add_row(str(number), *(f"{row.bytes_sent.get(axis, 0) / 2**20:,.1f}" for axis in axes))
+    title = (
+        f"Predictions for {plan.devices} ranks on {plan.hardware}, "
+        f"with {plan.usable_mib / 1024:.1f} GiB to use on each: "
+        f"{plan.precision}, {plan.tokens // plan.seq_len:,} x {plan.seq_len:,} tokens a step"
+    )
+    commands = [f"{number}  {row.command}" for number, row in enumerate(plan.rows, start=1)]
+    sent: list[str | Table] = [traffic, ""] if axes else []
+    return _text(
+        title,
+        "",
+        speeds,
+        "",
+        memory,
+        "",
+        *sent,
+        *([plan.advice] if plan.advice else commands),
+    )
+
+
+def _text(*parts: str | Table) -> str:
+    console = Console(width=160, color_system=None, markup=False, emoji=False)
     with console.capture() as shown:
-        for part in (title, "", times, "", f"{report.tokens_per_second:,.0f} tokens/s", "", ranks):
-            console.print(part)
+        for part in parts:
+            console.print(part, soft_wrap=isinstance(part, str))
     return shown.get().rstrip()
 
 

@@ -15,7 +15,7 @@ from isoshard.model.settings import Settings
 def read_config(path: Path) -> tuple[Architecture, torch.dtype]:
     """The architecture, and the dtype that the config gives for its weights."""
     try:
-        config = _parse(path)
+        config = parse_config(path)
         settings = Settings(config.to_dict(), original=config)
         architecture = FAMILIES[config.model_type](settings)
         settings.refuse_unread()
@@ -24,7 +24,7 @@ def read_config(path: Path) -> tuple[Architecture, torch.dtype]:
         raise InputError(f"{path}: {error}") from None
 
 
-def _parse(path: Path) -> Any:
+def parse_config(path: Path) -> Any:
     from transformers import CONFIG_MAPPING  # slow to import, and a rank that is handed its model never does
 
     try:

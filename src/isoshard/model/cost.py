@@ -36,3 +36,17 @@ def _products(arch: Architecture, layer: int) -> int:
 
 def _attention(arch: Architecture, reach: Reach, length: int) -> int:
     return 2 * arch.heads * arch.head_size * attention_work(length, reach)
+
+
+def model_flops(arch: Architecture, length: int, targets: int) -> int:
+    """Forward and backward: two for a multiplication, and three passes. Recompute counts for nothing."""
+    return 6 * document_cost(arch, length, targets)
+
+
+def parameters(arch: Architecture) -> int:
+    """Those in matrices."""
+    total = arch.vocabulary * arch.hidden * (2 - arch.tied)
+    for layer in range(arch.layers):
+        idle = (m.routing.experts - m.routing.chosen) * m.units if (m := arch.mixture_in(layer)) else 0
+        total += _products(arch, layer) + (2 + arch.is_gated) * arch.hidden * idle
+    return total

@@ -41,14 +41,17 @@ class Stored:
     dtype: torch.dtype
     within: tuple[int, int] | None = None  # the expert and first row, if the file stacks all experts
 
+    def index(self, region: Region = ()) -> tuple[Any, ...]:
+        """Where a ``region`` of it lies in the tensor under its key."""
+        if self.within is None:
+            return (*as_slices(region), ...)
+        (expert, first), rows = self.within, region[0] if region else range(self.shape[0])
+        return (expert, slice(first + rows.start, first + rows.stop), *as_slices(region[1:]), ...)
+
     def read(self, region: Region = ()) -> Tensor:
-        index: tuple[int | slice, ...] = as_slices(region)
-        if self.within is not None:
-            (expert, first), rows = self.within, region[0] if region else range(self.shape[0])
-            index = (expert, slice(first + rows.start, first + rows.stop), *index[1:])
         # Opened anew each time, so that the pages read do not pile up in this process.
         with _open(self.file) as file:
-            return file.get_slice(self.key)[(*index, ...)]
+            return file.get_slice(self.key)[self.index(region)]
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,9 @@ class ModelFolder:
             return cls(name, path, architecture, dtype, None, mask_tokens)
         if not is_local:  # only now that we know we can train it
             path = _download(str(model), *_DESCRIPTION, "model*.safetensors", WEIGHTS_INDEX, is_large=True)
-        stored = _resolve_tying(_by_name(path, architecture.names), architecture)
+        names = architecture.names
+        found = [tensor for file in _weight_files(path) for tensor in list_tensors(file, names.derived)]
+        stored = _resolve_tying(by_todays_names(found, names), architecture)
         return cls(name, path, architecture, dtype, stored, mask_tokens)
 
     def read(self, name: str, region: Region) -> Tensor:
@@ -176,9 +181,7 @@ def list_tensors(file: Path, ignored: str = "") -> Iterator[Stored]:
             yield Stored(file, key, tuple(tensor.get_shape()), DTYPES[tensor.get_dtype()])
 
 
-def _by_name(path: Path, names: Names) -> dict[str, Stored]:
-    """The folder's tensors, by today's names for them."""
-    found = [tensor for file in _weight_files(path) for tensor in list_tensors(file, names.derived)]
+def by_todays_names(found: list[Stored], names: Names) -> dict[str, Stored]:
     is_bare = not any(tensor.key.startswith(f"{names.base}.") for tensor in found)
     stored: dict[str, Stored] = {}
     for tensor in found:

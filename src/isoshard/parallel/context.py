@@ -33,6 +33,7 @@ class Context:
     ) -> None:
         lengths = [_whole_number("a length", length, 0) for length in lengths]
         window = None if window is None else _whole_number("window", window, 1)
+        self._causal = causal
         self._mesh, self._reach, self._tokens = mesh, Reach.of(causal, window), sum(lengths)
         self._shards = place(dict(enumerate(lengths)), mesh.cp.size, [self._reach])
         self._parts = self._shards[mesh.cp.rank].split(mesh.ulysses.size)
@@ -53,11 +54,19 @@ class Context:
         return x[torch.cat([self._indices(shard) for shard in self._shards]).argsort()]
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, *, dropout: float = 0.0, seed: int | str | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        dropout: float = 0.0,
+        seed: int | str | None = None,
+        window: int | None = None,
     ) -> Tensor:
         """The output for this rank's queries. All are ``[tokens, heads, d]``, and heads may be grouped.
 
         Dropout's masks are a function of ``seed``, which must be the same on all ranks and new for each call.
+        A ``window`` takes the place of the context's own, for this call.
         """
         mesh, tokens = self._mesh, len(self.indices)
         fits = q.dim() == k.dim() == 3 and k.shape == v.shape and len(q) == len(k) == tokens
@@ -75,9 +84,10 @@ class Context:
         if not 0 <= dropout < 1 or (dropout and seed is None):
             raise InputError(f"dropout is {dropout}, but must be from 0 to below 1, and above 0 needs a seed")
         site = Site(dropout, key_of(str(seed))) if dropout else None
+        reach = self._reach if window is None else Reach.of(self._causal, _whole_number("window", window, 1))
         heads = Heads(0, (q.shape[1] // k.shape[1],) * k.shape[1])
         with torch.autocast(q.device.type, enabled=False):
-            return Ulysses(mesh.ulysses, Ring(mesh.cp))(q, k, v, self._shards, heads, self._reach, site)
+            return Ulysses(mesh.ulysses, Ring(mesh.cp))(q, k, v, self._shards, heads, reach, site)
 
     def _indices(self, shard: Shard) -> Tensor:
         documents, positions = shard.coordinates(self._mesh.device)

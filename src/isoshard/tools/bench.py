@@ -3,8 +3,8 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +16,12 @@ from isoshard.data.objective import MASK_RATE
 from isoshard.mesh.machine import allocated_bytes, peak_memory_mib
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture
+from isoshard.model.cost import model_flops
 from isoshard.model.transformer import Stage
 from isoshard.parallel.tensor import own_features
 from isoshard.parallel.tokens import Tokens
-from isoshard.training.launch import Launch
+from isoshard.planning.hardware import DTYPES
+from isoshard.training.launch import Launch, as_arguments, open_model
 from isoshard.training.model import Model
 from isoshard.training.optimizer import Optimizer
 from isoshard.training.options import ModelOptions, default_lr, require_at_least
@@ -46,12 +48,14 @@ class RankReport:
 @dataclass(frozen=True)
 class Report:
     layout: str
+    options: str  # as given or chosen
     device: str
     precision: str
     seq_len: int
     tokens: int  # in a step
     steps: int
     tokens_per_second: float
+    mfu: float
     forward: Seconds
     backward: Seconds
     optimizer: Seconds
@@ -59,27 +63,33 @@ class Report:
     ranks: list[RankReport]
 
 
-def benchmark(options: ModelOptions, steps: int, layers_only: bool) -> Report:
+def benchmark(options: ModelOptions, steps: int, layers_only: bool, trace: Path | None = None) -> Report:
     require_at_least("--steps", steps, 1)
-    launch = Launch.prepare(replace(options, init="random") if layers_only else options)
-    length = piece_length(launch.folder, options.seq_len)
+    folder = open_model(replace(options, init="random") if layers_only else options)
+    length = piece_length(folder, options.seq_len)
     if options.seq_len is None:
         length = max(2, min(length, options.batch_tokens))
     count = max(1, options.batch_tokens // length)
+    launch, arch = Launch.plan(options, folder, count, length), folder.architecture
+    targets = 0 if layers_only else length - 1 if arch.causal else math.ceil(MASK_RATE * length)
+    if trace is not None:
+        trace.mkdir(parents=True, exist_ok=True)
     precisions, times, ranks = zip(
-        *launch.run(_bench_rank, launch, count, length, steps, layers_only), strict=True
+        *launch.run(_bench_rank, launch, count, length, steps, layers_only, trace), strict=True
     )
     busiest = max(times, key=lambda own: sum(forward for forward, _, _ in own))
     phases = [*zip(*busiest, strict=True), list(map(sum, busiest))]
     forward, backward, optimizer, step = (Seconds(median(phase), min(phase), max(phase)) for phase in phases)
     return Report(
         layout=str(launch.layout),
+        options=as_arguments(launch.prediction.choice),
         device=launch.device,
         precision=precisions[0],
         seq_len=length,
         tokens=count * length,
         steps=steps,
         tokens_per_second=count * length / step.median,
+        mfu=count * model_flops(arch, length, targets) / step.median / launch.peak,
         forward=forward,
         backward=backward,
         optimizer=optimizer,
@@ -129,13 +139,11 @@ class _BareStage(Stage):
 class LayersAlone(Model):
     """A model without its embedding and its head."""
 
-    _STAGE = _BareStage
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        for module in self.module.modules():
-            if isinstance(module, _Waves):
-                module.dtype = self.state.dtype
+    def _make_stage(self, layers: range) -> Stage:
+        stage = _BareStage(self.folder.architecture, self.seams, layers)
+        if isinstance(stage.input, _Waves):
+            stage.input.dtype = DTYPES[self.precision]
+        return stage
 
 
 class Stopwatch:
@@ -174,7 +182,7 @@ class Stopwatch:
 
 
 def _bench_rank(
-    mesh: Mesh, launch: Launch, count: int, length: int, steps: int, layers_only: bool
+    mesh: Mesh, launch: Launch, count: int, length: int, steps: int, layers_only: bool, trace: Path | None
 ) -> tuple[str, list[tuple[float, float, float]], RankReport]:
     model = launch.load_model(mesh, LayersAlone if layers_only else Model)
     optimizer, watch, times = Optimizer(model, lr=default_lr("stored")), Stopwatch(model), []
@@ -193,4 +201,9 @@ def _bench_rank(
         peak_memory_mib=peak_memory_mib(mesh.device),
         bytes_sent=mesh.job.log.sent - sent,
     )
+    if trace is not None:  # a step of its own, as profiling slows it
+        with torch.profiler.profile(record_shapes=True) as profile:
+            model.backward(documents)
+            optimizer.step()
+        profile.export_chrome_trace(str(trace / f"rank-{mesh.rank}.json"))
     return model.precision, times[WARMUP_STEPS:], report

@@ -25,6 +25,9 @@ from isoshard.parallel.lora import Lora, is_adapter
 from isoshard.parallel.tensor import own_features
 from isoshard.parallel.tokens import Tokens
 from isoshard.parallel.weights import Weight
+from isoshard.planning.hardware import DTYPES
+from isoshard.planning.limits import require_layout
+from isoshard.planning.search import default_micro_tokens
 from isoshard.training.bucket import Bucket
 from isoshard.training.options import (
     Init,
@@ -36,10 +39,9 @@ from isoshard.training.options import (
     require_lora,
 )
 from isoshard.training.pipeline import Pipeline
-from isoshard.training.seams import choose_seams, require_layout, stage_layers
+from isoshard.training.seams import choose_seams, stage_layers
 from isoshard.training.state import ShardedState
 
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 _DATA_AXES = ("ep", "fsdp", "dp")
 
 
@@ -50,8 +52,6 @@ class Model:
     ``targets`` is the number that the last ``backward`` or ``evaluate`` had. For a mixture of experts,
     ``backward`` also leaves its ``aux_loss``, if that is on, and ``expert_tokens`` by layer and expert.
     """
-
-    _STAGE = Stage
 
     def __init__(
         self,
@@ -96,15 +96,13 @@ class Model:
 
         self.seams, self._seat = choose_seams(mesh, sequence_parallel, recompute, offload, self.lora)
         placed = stage_layers(self._arch, mesh.pp.size, interleave if mesh.pp.size > 1 else 1)
-        stages = [
-            self._STAGE(self._arch, self.seams, layers) for layers in placed[mesh.pp.rank :: mesh.pp.size]
-        ]
+        stages = [self._make_stage(layers) for layers in placed[mesh.pp.rank :: mesh.pp.size]]
         self.module = nn.ModuleList(stages)
         weights = [module for module in self.module.modules() if isinstance(module, Weight)]
         for weight in weights:
             weight.is_frozen = self.lora is not None and not any(map(is_adapter, weight.shapes))
         is_sharded, units = shard_weights or mesh.fsdp.size > 1, [stage.units() for stage in stages]
-        self.state = ShardedState(units, mesh, _DTYPES[precision], is_sharded, offload_optimizer)
+        self.state = ShardedState(units, mesh, DTYPES[precision], is_sharded, offload_optimizer)
         self.folder.require_tensors(
             {name: x for name, x in self.state.shapes.items() if not is_adapter(name)}
         )
@@ -182,6 +180,9 @@ class Model:
                 self.whole.tensor(name)
         self.mesh.job.gather_objects(None)  # on return, any rank may read the folder
 
+    def _make_stage(self, layers: range) -> Stage:
+        return Stage(self._arch, self.seams, layers)
+
     def _fill(self, bucket: Bucket) -> None:
         for piece in bucket.pieces():
             name, values = piece.name, piece.within(bucket.master)
@@ -229,7 +230,7 @@ class Model:
 
 
 def _default_micro_tokens(mesh: Mesh, replica_tokens: int) -> int:
-    most = mesh.ring.size * mesh.ulysses.size * (2048 if mesh.device.type == "cpu" else 8192)
+    most = default_micro_tokens(mesh.layout, mesh.device.type != "cpu")
     # A pipeline idles unless it has several micro-batches for each of its ranks.
     return most if mesh.pp.size == 1 else min(most, max(most // 8, replica_tokens // (4 * mesh.pp.size)))
 

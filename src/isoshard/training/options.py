@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from isoshard.errors import InputError
+from isoshard.mesh.layout import MAX_RANKS
 
 Device = Literal["cpu", "cuda"]
+Hardware = Literal["local", "h100", "a100"]
 Init = Literal["stored", "random"]
 OptimizerKind = Literal["adamw", "sgd"]
 Precision = Literal["auto", "bf16", "fp32", "fp64"]
@@ -65,6 +67,8 @@ class TrainOptions:
     clip: float
     save_every: int | None
     keep: int
+    eval_data: list[Path] | None
+    eval_every: int | None
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
@@ -72,6 +76,9 @@ class TrainOptions:
         require_at_least("--steps", self.steps, 1)
         require_at_least("--epochs", self.epochs, 1)
         require_at_least("--save-every", self.save_every, 1)
+        require_at_least("--eval-every", self.eval_every, 1)
+        if self.eval_every and not self.eval_data:
+            raise InputError("--eval-every needs --eval-data; give both")
         require_at_least("--keep", self.keep, 1)
         require_betas("--betas", self.betas)
         for name in ("lr", "min_lr", "warmup", "weight_decay", "clip"):
@@ -87,6 +94,27 @@ class TrainOptions:
         progress = (done - warmup) / (steps - warmup)
         factor = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.lr - (self.lr - self.min_lr) * (1 - factor[self.schedule])
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The devices to plan for. What is None is the hardware's own."""
+
+    devices: int
+    hardware: Hardware
+    devices_per_node: int | None
+    memory_gib: float | None
+    link_speed: float | None
+    network_speed: float | None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.devices <= MAX_RANKS:
+            raise InputError(f"--devices is {self.devices}, but must be from 1 to {MAX_RANKS:,}")
+        for name in ("devices_per_node", "memory_gib", "link_speed", "network_speed"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(
+                    f"--{name.replace('_', '-')} is {value}, but must be a finite number above 0"
+                )
 
 
 def default_lr(init: Init) -> float:

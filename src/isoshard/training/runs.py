@@ -7,16 +7,18 @@ tokenising never counts against a communication timeout.
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+import numpy as np
 
 from isoshard.data.cache import prepare
 from isoshard.data.documents import Dataset
 from isoshard.errors import InputError
 from isoshard.mesh.mesh import Mesh
-from isoshard.training.launch import Launch
+from isoshard.training.launch import Launch, open_model
 from isoshard.training.model import Model
 from isoshard.training.options import ModelOptions
 
@@ -37,20 +39,36 @@ class Setup:
     reporter: Reporter
     launch: Launch
     data: Dataset
+    held_out: Dataset | None
 
     @classmethod
-    def prepare(cls, options: ModelOptions, files: list[Path], reporter: Reporter) -> "Setup":
-        launch = Launch.prepare(options)
-        return cls(reporter, launch, prepare(files, launch.folder, options.seq_len))
+    def prepare(
+        cls,
+        options: ModelOptions,
+        files: list[Path],
+        reporter: Reporter,
+        is_training: bool = True,
+        held_out: list[Path] | None = None,
+    ) -> "Setup":
+        """The plan is for a step of the data's longest documents, so that every step fits."""
+        folder = open_model(options)
+        data = prepare(files, folder, options.seq_len)
+        held = prepare(held_out, folder, options.seq_len) if held_out else None
+        longest = int(np.diff(data.ends, prepend=0).max())
+        documents = max(1, round(min(options.batch_tokens, data.tokens) / longest))
+        return cls(
+            reporter, Launch.plan(options, folder, documents, max(longest, 2), is_training), data, held
+        )
 
     def load_model(self, mesh: Mesh) -> Model:
         data, note = self.data, self.reporter.note
-        if len(set(mesh.job.gather_objects(data.digest))) > 1:
+        if len(set(mesh.job.gather_objects((data.digest, self.held_out and self.held_out.digest)))) > 1:
             raise InputError("the machines' data files differ; give all of them the same ones")
         model = self.launch.load_model(mesh)
         if mesh.rank == 0:
             parameters = sum(map(math.prod, model.state.shapes.values()))
             note(f"{parameters:,} parameters, layout {mesh.layout}, {mesh.device.type}, {model.precision}")
+            note(self.launch.describe())
             kind = "targets" if model.folder.architecture.causal else "possible targets"
             note(f"{len(data):,} documents, {data.tokens:,} tokens, {data.targets:,} {kind}")
             if data.truncated:
@@ -70,23 +88,30 @@ class Evaluation:
 
 
 def evaluate(common: ModelOptions, files: list[Path], reporter: Reporter) -> Evaluation:
-    setup = Setup.prepare(common, files, reporter)
+    setup = Setup.prepare(common, files, reporter, is_training=False)
     total, targets = setup.launch.run(_evaluate_rank, setup)[0]
     if not targets:
         raise InputError(f"{', '.join(map(str, files))}: the text is so short that no token was masked")
     return Evaluation(total / targets, math.exp(min(total / targets, 700)), targets)
 
 
-def _evaluate_rank(mesh: Mesh, setup: Setup) -> tuple[float, int]:
-    """The summed loss, and the number of targets."""
-    model, total, targets = setup.load_model(mesh), 0.0, 0
-    with ExitStack() as stack:
-        if mesh.rank == 0:
-            show = stack.enter_context(setup.reporter.progress(setup.count_steps(1, None)))
-        for documents in setup.data.steps(setup.launch.options.batch_tokens):
-            started = time.perf_counter()
-            loss = model.evaluate(documents)
-            total, targets = total + (loss or 0.0) * model.targets, targets + model.targets
-            if mesh.rank == 0:
-                show(loss, sum(map(len, documents)), time.perf_counter() - started)
+def summed_loss(
+    model: Model,
+    data: Dataset,
+    batch_tokens: int,
+    show: Callable[[float | None, int, float], None] | None = None,
+) -> tuple[float, int]:
+    """With the number of targets."""
+    total, targets = 0.0, 0
+    for documents in data.steps(batch_tokens):
+        started, loss = time.perf_counter(), model.evaluate(documents)
+        total, targets = total + (loss or 0.0) * model.targets, targets + model.targets
+        if show is not None:
+            show(loss, sum(map(len, documents)), time.perf_counter() - started)
     return total, targets
+
+
+def _evaluate_rank(mesh: Mesh, setup: Setup) -> tuple[float, int]:
+    model = setup.load_model(mesh)
+    with setup.reporter.progress(setup.count_steps(1, None)) if mesh.rank == 0 else nullcontext() as show:
+        return summed_loss(model, setup.data, setup.launch.options.batch_tokens, show)

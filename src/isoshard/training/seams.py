@@ -1,9 +1,7 @@
 """Which implementation of each seam a layout stands for, and which layouts a model can take."""
 
 from isoshard.data.objective import MASK_RATE
-from isoshard.errors import InputError
 from isoshard.mesh.axis import Axis
-from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture
 from isoshard.model.cost import head_cost, layer_cost
@@ -46,30 +44,6 @@ def stage_layers(arch: Architecture, ranks: int, chunks: int) -> list[range]:
     layers, head = [layer_cost(arch, index, length) for index in range(arch.layers)], head_cost(arch, length)
     return place_layers(
         layers, _EMBEDDING_SHARE * head, head * (1 if arch.causal else MASK_RATE), ranks, chunks
-    )
-
-
-def require_layout(layout: Layout, arch: Architecture, interleave: int = 1) -> None:
-    """Refuse a layout that this model cannot train under, naming some that it can."""
-    by_heads = Layout(tp=layout.tp, tp_rows=layout.tp_rows, ulysses=layout.ulysses)
-    experts = arch.mixture.routing.experts if arch.mixture else 0
-    if layout.grid[1] * layout.ulysses > arch.heads:
-        cause = f"the model has {arch.heads} query heads, so {by_heads} would leave a rank with none"
-    elif layout.pp > arch.layers:
-        cause = f"the model has {arch.layers} layers, so pp={layout.pp} would leave a rank with none"
-    elif layout.ep > max(experts, 1):
-        cause = f"the model has {experts} experts, so ep={layout.ep} would leave a rank with none"
-    elif layout.pp > 1 and layout.pp * interleave > arch.layers:
-        raise InputError(
-            f"the model has {arch.layers} layers, too few for {interleave} stages on each rank of "
-            f"pp={layout.pp}; interleave at most {arch.layers // layout.pp}"
-        )
-    else:
-        return
-    sizes = [tp for tp in range(min(arch.heads, layout.ranks), 0, -1) if layout.ranks % tp == 0]
-    working = [*(Layout(tp=tp, dp=layout.ranks // tp) for tp in sizes[:3]), Layout(cp=layout.ranks)]
-    raise InputError(
-        f"layout {layout}: {cause}; on {layout.ranks} ranks use {' or '.join(map(str, working))}"
     )
 
 

@@ -13,12 +13,14 @@ from isoshard.data.documents import Document
 from isoshard.errors import InputError, NotFiniteError, RunError
 from isoshard.mesh.machine import peak_memory_mib
 from isoshard.mesh.mesh import Mesh
+from isoshard.model.cost import model_flops
+from isoshard.training.charts import plot, tensorboard_log
 from isoshard.training.checkpoints import Checkpoints
 from isoshard.training.model import Model
 from isoshard.training.optimizer import Optimizer
 from isoshard.training.options import ModelOptions, TrainOptions
 from isoshard.training.run_folder import RunFolder
-from isoshard.training.runs import Reporter, Setup
+from isoshard.training.runs import Reporter, Setup, summed_loss
 from isoshard.training.stop import StopRequest
 
 SAVE_SECONDS = 15 * 60
@@ -51,7 +53,7 @@ def train(common: ModelOptions, files: list[Path], options: TrainOptions, report
     }
     settings |= {} if common.precision == "auto" else {"--precision": common.precision}
     folder.require_same_run(settings)
-    setup = Setup.prepare(common, files, reporter)
+    setup = Setup.prepare(common, files, reporter, held_out=options.eval_data)
     settings |= {"model": setup.launch.folder.fingerprint(), "data": setup.data.digest}
     folder.require_same_run(settings)
     stop = StopRequest()
@@ -98,6 +100,8 @@ def _train_rank(
             if model.lora:
                 model.export_adapter(folder.path / "adapter", replace=True)
             note(f"the trained model is in {folder.path / 'model'}")
+        if mesh.rank == 0:
+            plot(folder.metrics, folder.path / "metrics.png")
     return model.step, steps
 
 
@@ -122,6 +126,7 @@ class _Loop:
         stop: StopRequest,
     ) -> None:
         self._reporter, self._options, self._folder, self._stop = setup.reporter, options, folder, stop
+        self._setup = setup
         self._optimizer, self._model, self._checkpoints = optimizer, optimizer.model, checkpoints
 
     def run(self, batches: Iterator[tuple[list[Document], Json]], steps: int) -> None:
@@ -134,6 +139,7 @@ class _Loop:
         with ExitStack() as stack:
             if mesh.rank == 0:
                 self._folder.rewind_metrics(model.step)
+                log = stack.enter_context(tensorboard_log(self._folder.path / "tensorboard", model.step))
                 show = stack.enter_context(self._reporter.progress(steps, model.step))
             is_stopping = max(mesh.world.gather_integers([self._stop.is_made()]))[0]
             while model.step < steps and not is_stopping:
@@ -146,13 +152,32 @@ class _Loop:
                 own = [round(peak_memory_mib(mesh.device) * 1024), is_due, self._stop.is_made()]
                 peak_kib, is_due, is_stopping = map(max, zip(*mesh.world.gather_integers(own), strict=True))
                 is_saving = bool(is_due or is_stopping or model.step == steps)
+                line |= {"seconds": time.perf_counter() - started, "peak_memory_mib": peak_kib / 1024}
+                line |= _expert_metrics(model) | self._evaluation(steps)
                 if mesh.rank == 0:
-                    line |= {"seconds": time.perf_counter() - started, "peak_memory_mib": peak_kib / 1024}
-                    self._folder.add_metrics(line | _expert_metrics(model), is_durable=is_saving)
+                    self._folder.add_metrics(line, is_durable=is_saving)
                     show(line["loss"], line["tokens"], line["seconds"])
+                    log(line | self._speed(documents, line))
+                    if line.get("eval_loss") is not None:
+                        self._reporter.note(f"step {model.step}: held-out loss {line['eval_loss']:.4f}")
                 if is_saving:
                     self._checkpoints.save({"steps": steps} | position)
                     saved_at = time.monotonic()
+
+    def _evaluation(self, steps: int) -> Json:
+        data, step = self._setup.held_out, self._model.step
+        if data is None or (step != steps and step % (self._options.eval_every or steps)):
+            return {}
+        total, targets = summed_loss(self._model, data, self._setup.launch.options.batch_tokens)
+        return {"eval_loss": total / targets if targets else None}
+
+    def _speed(self, documents: list[Document], line: Json) -> Json:
+        arch, seconds = self._model.folder.architecture, line["seconds"]
+        flops = sum(model_flops(arch, len(d), 0) for d in documents) + model_flops(arch, 0, line["targets"])
+        return {
+            "tokens_per_second": line["tokens"] / seconds,
+            "mfu": flops / seconds / self._setup.launch.peak,
+        }
 
     def _step(self, documents: list[Document]) -> Json:
         model, loss = self._model, self._model.backward(documents)

@@ -1,0 +1,90 @@
+"""``isoshard plan`` beside ``isoshard bench``, on runs that its constants were not set by."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import table
+
+from isoshard.mesh.layout import Layout
+
+_SHAPE = {"num_hidden_layers": 4, "hidden_size": 640, "num_attention_heads": 10, "vocab_size": 16_000}
+MODELS = {
+    "qwen3": _SHAPE
+    | {
+        "model_type": "qwen3",
+        "intermediate_size": 1920,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "tie_word_embeddings": True,
+    },
+    "gpt2": {
+        "model_type": "gpt2",
+        "n_layer": 5,
+        "n_embd": 384,
+        "n_head": 6,
+        "n_positions": 4096,
+        "vocab_size": 20_000,
+    },
+    "bert": _SHAPE | {"model_type": "bert", "intermediate_size": 2560},
+    "mixtral": _SHAPE
+    | {"model_type": "mixtral", "intermediate_size": 512, "num_key_value_heads": 2, "num_local_experts": 6},
+}
+# A model, its step, and the layouts that are timed for it. Each is a row of the table.
+STEPS = [
+    ("qwen3", "--seq-len 384 --batch-tokens 2304", ["dp=2", "tp=2", "pp=2", "fsdp=2"]),
+    ("gpt2", "--seq-len 3000 --batch-tokens 3000", ["cp=2", "ulysses=2", "tp=2"]),
+    ("mixtral", "--seq-len 256 --batch-tokens 1536", ["ep=2", "dp=2", "tp=2"]),
+    ("bert", "--seq-len 200 --batch-tokens 2400 --recompute full", ["tp=2x2", "dp=2,tp=2", "dp=4", "tp=4"]),
+]
+
+
+def compare(options: argparse.Namespace) -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, step, layouts in STEPS:
+            (Path(folder) / "config.json").write_text(json.dumps(MODELS[name]))
+            common = [folder, *step.split(), "--precision", "bf16"]
+            planning = ["plan", *common, "--devices", str(Layout.parse(layouts[0]).ranks)]
+            choice = _isoshard(*planning)["rows"][0]["layout"]
+            measured = {
+                x: _isoshard("bench", *common, "--layout", x, "--steps", "3")
+                for x in dict.fromkeys([*layouts, choice])
+            }
+            predicted = {row["layout"]: row for row in _isoshard(*planning, "--top", "999")["rows"]}
+            fastest = min(report["step"]["median"] for report in measured.values())
+            rows += [
+                _row(name, x, x == choice, predicted[x], report, fastest) for x, report in measured.items()
+            ]
+    header = [
+        "model",
+        "layout",
+        "peak MiB",
+        "predicted",
+        "MiB sent",
+        "predicted",
+        "step s",
+        "predicted",
+        "over the fastest",
+    ]
+    table("planner: measured, and predicted over that; the plan's first choice is in bold", header, rows)
+
+
+def _row(name: str, layout: str, is_chosen: bool, predicted: dict, report: dict, fastest: float) -> list[str]:
+    peak, seconds = max(rank["peak_memory_mib"] for rank in report["ranks"]), report["step"]["median"]
+    sent = sum(rank["bytes_sent"] for rank in report["ranks"]) / len(report["ranks"])
+    memory = (
+        sum(predicted["memory_mib"].values()) - predicted["memory_mib"]["snapshot"]
+    )  # bench saves nothing
+    return [
+        *(name, f"**{layout}**" if is_chosen else layout, f"{peak:,.0f}", f"{memory / peak:.2f}"),
+        *(f"{sent / 2**20:,.1f}", f"{sum(predicted['bytes_sent'].values()) / sent:.3f}"),
+        *(f"{seconds:.2f}", f"{predicted['step_seconds'] / seconds:.2f}", f"{seconds / fastest:.2f}"),
+    ]
+
+
+def _isoshard(*arguments: str) -> dict:
+    return json.loads(subprocess.check_output([sys.executable, "-m", "isoshard", *arguments, "--json"]))

@@ -1,0 +1,136 @@
+"""What a plan assumes of the devices: a preset, or a short cached measurement of this machine."""
+
+import json
+import os
+import platform
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from isoshard.data.cache import cache_root
+from isoshard.kernels.products import matmul
+from isoshard.mesh.machine import cores
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+
+_THREADS_EFFICIENCY = 0.85  # of one rank on several cores, against a rank on each
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates are one rank's, in FLOPs or bytes a second."""
+
+    name: str
+    is_gpu: bool
+    per_node: int
+    memory: float
+    peak: float  # what model-FLOPs utilisation is a share of
+    products: float  # as large products reach it
+    attention: float
+    bandwidth: float  # of the memory
+    link: float  # one way, within a node
+    network: float  # one way, between nodes
+    latency: float  # of a collective, in seconds
+    launch: float  # the host's seconds for a layer's forward and backward
+
+
+def _gpu(name: str, memory: float, peak: float, bandwidth: float, link: float, network: float) -> Hardware:
+    return Hardware(
+        name, True, 8, memory, peak, 0.7 * peak, 0.35 * peak, bandwidth, link, network, 30e-6, 3e-3
+    )
+
+
+# The SXM models' data sheets, with about three quarters of the links' and the memory's rated speeds.
+_PRESETS = {
+    "h100": (
+        _gpu("H100", 80e9, 989e12, 2.5e12, 340e9, 40e9),
+        {"bf16": 1, "fp32": 67 / 989, "fp64": 67 / 989},
+    ),
+    "a100": (
+        _gpu("A100", 80e9, 312e12, 1.5e12, 225e9, 20e9),
+        {"bf16": 1, "fp32": 19.5 / 312, "fp64": 19.5 / 312},
+    ),
+}
+
+
+def preset(name: str, precision: str) -> Hardware:
+    hardware, shares = _PRESETS[name]
+    rates = {
+        field: getattr(hardware, field) * shares[precision] for field in ("peak", "products", "attention")
+    }
+    return replace(hardware, **rates)
+
+
+def this_machine(device: str, precision: str, ranks: int) -> Hardware:
+    """With ``ranks`` sharing its cores and memory, or on a GPU each."""
+    if device == "cuda":
+        properties, count = torch.cuda.get_device_properties(), torch.cuda.device_count()
+        if known := [name for name in _PRESETS if name in properties.name.lower()]:
+            return replace(preset(known[0], precision), memory=properties.total_memory, per_node=count)
+        rate, bandwidth = _measured(device, properties.name, precision)
+        unknown = _gpu(properties.name, properties.total_memory, rate, bandwidth, 20e9, 10e9)  # as over PCIe
+        return replace(unknown, products=rate, per_node=count)
+    rate, bandwidth = _measured(device, platform.node(), precision)
+    share = cores() / ranks
+    speed = share if share <= 1 else share // 1 * _THREADS_EFFICIENCY
+    return Hardware(
+        name="this machine",
+        is_gpu=False,
+        per_node=ranks,
+        memory=host_memory() / ranks,
+        peak=rate * share,
+        products=0.9 * rate * speed,
+        attention=0.42 * rate * speed,
+        bandwidth=0.45 * bandwidth * speed,  # the copy that is measured partly stays in the cache
+        link=bandwidth * min(share, 1) / 6,
+        network=1e9,
+        latency=100e-6 / min(share, 1),
+        launch=2e-3 / min(share, 1),
+    )
+
+
+def host_memory() -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # a container may have less
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def _measured(device: str, name: str, precision: str) -> tuple[float, float]:
+    """The rates of a product and of a copy, on one core or one GPU."""
+    file, key = cache_root() / "hardware.json", f"{name}/{device}/{precision}/{torch.__version__}"
+    known: dict[str, list[float]] = {}
+    with suppress(OSError, ValueError):
+        known = json.loads(file.read_bytes())
+    if key not in known:
+        known[key], threads = [], torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            side = 768 if device == "cpu" else 4096
+            a, x = (
+                torch.ones(side, side, dtype=DTYPES[precision], device=device),
+                torch.ones(2, 1 << 22, device=device),
+            )
+            known[key] = [
+                2 * side**3 / _best(lambda: matmul(a, a)),
+                x.nbytes / _best(lambda: x[0].copy_(x[1])),
+            ]
+        finally:
+            torch.set_num_threads(threads)
+        with suppress(OSError):  # then it is measured again next time
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file.write_text(json.dumps(known))
+    return known[key][0], known[key][1]
+
+
+def _best(work: Callable[[], torch.Tensor]) -> float:
+    seconds: list[float] = []
+    while len(seconds) < 2 or (sum(seconds) < 0.1 and len(seconds) < 20):
+        started = time.perf_counter()
+        work().view(-1)[0].item()  # waits for the device
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)

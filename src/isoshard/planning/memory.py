@@ -1,0 +1,105 @@
+"""The most memory that a rank holds in a step, in parts."""
+
+from isoshard.parallel.loss import CHUNK_LOGITS
+from isoshard.parallel.segments import TILE_TOKENS
+from isoshard.planning.case import Case, Stage
+
+_CPU_RUNTIME = 250 * 2**20  # the interpreter, PyTorch and its kernels
+_CPU_LAUNCHER = 90 * 2**20  # a lone rank is the launching process, which has also loaded Transformers
+_KEPT_KEYS = 512
+
+
+def memory_parts(case: Case, is_gpu: bool) -> dict[str, float]:
+    """In bytes. A GPU's leave out what waits on the host."""
+    return max(
+        (_of_stage(case, stage, is_gpu) for stage in case.stages), key=lambda parts: sum(parts.values())
+    )
+
+
+def _of_stage(case: Case, stage: Stage, is_gpu: bool) -> dict[str, float]:
+    work, choice, narrow, wide = case.work, case.choice, case.work.narrow, case.work.wide
+    tables, layer = case.tables(stage), case.dense_weights + case.expert_weights
+    dense, experts = stage.layers * case.dense_weights + tables, stage.layers * case.expert_weights
+    # Experts have fewer holders, since those along ep have other ones.
+    spread = dense + experts * case.layout.ep
+    kept = (
+        spread / case.shards + layer + max(layer, min(tables, case.table_weights))
+        if case.shards > 1
+        else dense + experts
+    )
+    trained = stage.layers * case.adapter_weights if work.lora_rank else spread
+    share = trained / case.holders
+    is_away = is_gpu and choice.offload_optimizer
+    parts = {
+        "weights": kept * narrow,
+        "optimizer": 0 if is_away else share * wide * ((narrow < wide) + 2 * work.is_training),
+        "gradients": 0.0,
+        "activations": 0.0,
+        "working": _working(case, stage, is_gpu),
+    }
+    if work.is_training:
+        whole = trained if work.lora_rank else dense + experts
+        if case.shards > 1:
+            parts["gradients"] = trained / case.shards * wide + layer * narrow * (not work.lora_rank)
+        elif case.micro_batches > 1:
+            parts["gradients"] = whole * wide
+        elif case.is_grid:  # its buffers are kept, and one more for a product's
+            parts["gradients"] = whole * narrow + layer * wide + share * wide * (case.holders > 1)
+        else:  # a lone micro-batch's terms leave, or wait in the compute dtype, half of them where activations were
+            parts["gradients"] = (share * wide + layer * narrow) if case.holders > 1 else whole * narrow / 2
+        parts["activations"] = _activations(case, stage, is_gpu)
+    if not is_gpu:
+        parts["runtime"] = _CPU_RUNTIME + _CPU_LAUNCHER * (case.layout.ranks == 1)
+        parts["snapshot"] = 3 * share * wide * work.is_training
+    return parts
+
+
+def _layer_values(case: Case, mode: str, is_gpu: bool) -> float:
+    """What one layer keeps of a micro-batch, besides its input."""
+    arch, work, tokens, hidden = case.arch, case.work, case.inner_tokens, case.hidden_values
+    attended = tokens * case.heads * (arch.head_size + 2 * work.wide / work.narrow)
+    if mode in ("most", "full"):
+        return attended * (mode == "most")
+    values = (
+        attended
+        + tokens * (case.qkv_width + (1 + arch.is_gated) * case.units)
+        + hidden * (1 + arch.post_norm)
+    )
+    values += tokens * arch.qk_norm * (case.qkv_width - case.kv_heads * arch.head_size)
+    values += hidden * 2 * (work.mlp_rows - 1 + 2 * work.expert_share)
+    if mode == "selective":
+        return values
+    values += tokens * case.units + hidden * (2 - arch.post_norm)
+    if not is_gpu and not case.cut_documents and (arch.causal or work.length <= _KEPT_KEYS):
+        keys = min(work.length, _KEPT_KEYS)  # the attention weights that the CPU's kernel keeps
+        values += tokens / work.length * case.heads * keys * keys * (0.625 if arch.causal else 1)
+    return values
+
+
+def _activations(case: Case, stage: Stage, is_gpu: bool) -> float:
+    mode = case.choice.recompute
+    inputs = (
+        case.hidden_values / (1 if mode == "none" else case.copies) * (not (is_gpu and case.choice.offload))
+    )
+    return (inputs + _layer_values(case, mode, is_gpu)) * stage.layers * stage.in_flight * case.work.narrow
+
+
+def _working(case: Case, stage: Stage, is_gpu: bool) -> float:
+    """What comes and goes: a layer's backward, and the loss."""
+    arch, work, tokens, scale = case.arch, case.work, case.inner_tokens, 4 if is_gpu else 1
+    is_replayed = case.choice.recompute in ("most", "full")
+    tile = min(1, TILE_TOKENS * scale / (tokens * case.rows)) if is_replayed and not arch.mixture else 1
+    mlp = tokens * tile * (2 + arch.is_gated) * case.units * (1 + is_replayed)
+    attention = (
+        tokens * (case.qkv_width + case.heads * arch.head_size) * (2 + is_replayed + work.wide / work.narrow)
+    )
+    whole_rows = tokens * arch.hidden * work.mlp_rows * (not case.is_grid)
+    layer = (mlp + attention + 2 * whole_rows + 6 * case.hidden_values) * work.narrow
+    if case.shards == 1 and not work.lora_rank and work.is_training:
+        layer += (case.dense_weights + case.expert_weights) * work.narrow
+    logits = tokens * case.rows * work.target_share * arch.vocabulary / case.layout.tp * stage.predicts
+    chunk = min(logits, CHUNK_LOGITS * scale)
+    table = case.table_weights * (stage.embeds or stage.predicts) * (work.is_training and not work.lora_rank)
+    table_bytes = work.wide + work.narrow * (1 + (logits > chunk))
+    loss = chunk * work.narrow + table * table_bytes + 4 * case.hidden_values * work.wide
+    return max(layer, loss) if is_gpu else layer + loss  # in a CPU's heap, one seldom fits the other's gaps

@@ -1,0 +1,156 @@
+"""Choosing among layouts, micro-batch sizes and memory options."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from isoshard.mesh.layout import Layout
+from isoshard.planning.case import Case, Choice, Work
+from isoshard.planning.hardware import Hardware
+from isoshard.planning.limits import layout_fault
+from isoshard.planning.memory import memory_parts
+from isoshard.planning.timing import step_seconds
+from isoshard.planning.traffic import traffic
+
+USABLE = 0.9  # of a device's memory; the rest is the allocator's, the libraries' and the system's
+
+_MODES = ("none", "selective", "most", "full")
+
+
+class Given(NamedTuple):
+    """The user's own choices, which a plan keeps. None is the plan's to choose."""
+
+    micro_tokens: int | None = None
+    recompute: str | None = None
+    shard_weights: bool = False
+    sequence_parallel: bool = True
+    offload: bool = False
+    offload_optimizer: bool = False
+    interleave: int = 1
+
+
+@dataclass(frozen=True)
+class Prediction:
+    choice: Choice
+    seconds: float
+    memory: dict[str, float]
+    traffic: dict[str, float]
+    fits: bool
+
+    @property
+    def total_memory(self) -> float:
+        return sum(self.memory.values())
+
+    @property
+    def order(self) -> tuple[bool, float]:
+        """The fastest that fits comes first, and of those that do not, the smallest."""
+        return not self.fits, self.seconds if self.fits else self.total_memory
+
+
+def predict(work: Work, choice: Choice, hardware: Hardware) -> Prediction:
+    case = Case(work, choice)
+    sent, memory = traffic(case), memory_parts(case, hardware.is_gpu)
+    fits = sum(memory.values()) <= USABLE * hardware.memory
+    return Prediction(choice, step_seconds(case, sent, hardware), memory, sent, fits)
+
+
+def best_for(work: Work, layout: Layout, hardware: Hardware, given: Given) -> Prediction:
+    """Recompute, sharding and offloading are each added only while the step does not fit."""
+    found = []
+    for micro_tokens in _micro_sizes(work, layout, hardware, given):
+        for choice in _thriftier(Choice(layout, micro_tokens, "none", *given[2:]), work, hardware, given):
+            found.append(predict(work, choice, hardware))
+            if found[-1].fits:
+                break
+    return min(found, key=lambda prediction: prediction.order)
+
+
+def ranked(work: Work, ranks: int, hardware: Hardware, given: Given, count: int) -> list[Prediction]:
+    """The ``count`` best layouts of that many ranks, each with its best options."""
+
+    def bounds(layout: Layout) -> tuple[bool, float]:
+        """Whether it can fit at all, and its time if memory were no object."""
+        sizes = _micro_sizes(work, layout, hardware, given)
+        *_, leanest = _thriftier(Choice(layout, sizes[-1], "none", *given[2:]), work, hardware, given)
+        least = sum(memory_parts(Case(work, leanest), hardware.is_gpu).values())
+        if least > USABLE * hardware.memory:
+            return True, least
+        case = Case(
+            work, Choice(layout, sizes[-1 if layout.pp > 1 else 0], given.recompute or "none", *given[2:])
+        )
+        return False, step_seconds(case, traffic(case), hardware) * (0.7 if layout.pp > 1 else 0.98)
+
+    best: list[Prediction] = []
+    candidates = ((bounds(layout), layout) for layout in _layouts(work, ranks, hardware, given.interleave))
+    for bound, layout in sorted(candidates, key=lambda pair: pair[0]):
+        if len(best) == count and bound > best[-1].order:
+            break
+        best = sorted([*best, best_for(work, layout, hardware, given)], key=lambda one: one.order)[:count]
+    return [prediction for prediction in best if prediction.fits] or best[:1]
+
+
+def default_micro_tokens(layout: Layout, is_gpu: bool) -> int:
+    """Enough for large products on every rank that splits them."""
+    return layout.cp * layout.ulysses * layout.grid[0] * (8192 if is_gpu else 2048)
+
+
+def _micro_sizes(work: Work, layout: Layout, hardware: Hardware, given: Given) -> list[int]:
+    """The largest first, and none that would make the same micro-batches as a larger one."""
+    if given.micro_tokens:
+        return [given.micro_tokens]
+    most, documents = (
+        default_micro_tokens(layout, hardware.is_gpu),
+        math.ceil(work.documents / (layout.ep * layout.fsdp * layout.dp)),
+    )
+    sizes = {
+        min(max(1, size // work.length), documents): size for size in (most // 8, most // 4, most // 2, most)
+    }
+    return sorted(sizes.values(), reverse=True)
+
+
+def _thriftier(choice: Choice, work: Work, hardware: Hardware, given: Given) -> Iterator[Choice]:
+    modes = [given.recompute] if given.recompute else _MODES if work.is_training else _MODES[:1]
+    has_copies = choice.layout.cp * choice.layout.ulysses * choice.layout.ep > 1 and choice.layout.fsdp == 1
+    for mode in modes:
+        yield (choice := choice._replace(recompute=mode))
+        if has_copies and not choice.shard_weights:
+            yield choice._replace(shard_weights=True)
+    if hardware.is_gpu and work.is_training:
+        choice = choice._replace(shard_weights=choice.shard_weights or has_copies)
+        yield (choice := choice._replace(offload=choice.recompute != "none"))
+        yield choice._replace(offload_optimizer=True)
+
+
+def _layouts(work: Work, ranks: int, hardware: Hardware, interleave: int) -> Iterable[Layout]:
+    """On many ranks, only those that leave each a fair amount of work and keep its talkative axes short."""
+    arch, is_large = work.arch, ranks > 16
+    experts = arch.mixture.routing.experts if arch.mixture else 1
+    yield Layout(dp=ranks)
+    for tp, ulysses in product(_divisors(ranks), repeat=2):
+        if ranks % (tp * ulysses) or (
+            is_large and (tp > 64 or (ulysses > 1 and tp * ulysses > hardware.per_node))
+        ):
+            continue
+        grids = [rows for rows in _divisors(tp) if 1 < rows <= tp // rows <= 2 * rows]
+        for rows, pp in product([None, *grids], _divisors(ranks // (tp * ulysses))):
+            rest = ranks // (tp * ulysses * pp)
+            for cp in _divisors(rest):
+                replicas = rest // cp
+                is_thin = work.length < 512 * cp * ulysses and replicas * 2 <= work.documents
+                if is_large and (replicas > work.documents or (cp > 1 and is_thin)):
+                    continue
+                for ep in (size for size in _divisors(replicas) if size <= experts):
+                    data = replicas // ep
+                    within_node = math.gcd(data, max(1, hardware.per_node // (tp * ulysses * cp * ep)))
+                    for fsdp in {1, within_node, math.gcd(data, 64), data}:
+                        layout = Layout(tp, ulysses, cp, ep, fsdp, data // fsdp, pp, rows)
+                        if layout.dp < ranks and layout_fault(layout, arch, interleave) is None:
+                            yield layout
+
+
+@cache
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
