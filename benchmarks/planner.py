@@ -11,34 +11,20 @@ from harness import table
 
 from isoshard.mesh.layout import Layout
 
-_SHAPE = {"num_hidden_layers": 4, "hidden_size": 640, "num_attention_heads": 10, "vocab_size": 16_000}
+_SHAPE = {"num_hidden_layers": 6, "hidden_size": 672, "num_attention_heads": 14, "vocab_size": 10_000}
+_GROUPED = _SHAPE | {"num_key_value_heads": 2, "intermediate_size": 1792}
 MODELS = {
-    "qwen3": _SHAPE
-    | {
-        "model_type": "qwen3",
-        "intermediate_size": 1920,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "tie_word_embeddings": True,
-    },
-    "gpt2": {
-        "model_type": "gpt2",
-        "n_layer": 5,
-        "n_embd": 384,
-        "n_head": 6,
-        "n_positions": 4096,
-        "vocab_size": 20_000,
-    },
-    "bert": _SHAPE | {"model_type": "bert", "intermediate_size": 2560},
-    "mixtral": _SHAPE
-    | {"model_type": "mixtral", "intermediate_size": 512, "num_key_value_heads": 2, "num_local_experts": 6},
+    "llama": _GROUPED | {"model_type": "llama", "tie_word_embeddings": True},
+    "qwen3": _GROUPED | {"model_type": "qwen3", "head_dim": 64, "num_hidden_layers": 3},
+    "mixtral": _GROUPED | {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 768},
+    "bert": _SHAPE | {"model_type": "bert", "intermediate_size": 2688},
 }
 # A model, its step, and the layouts that are timed for it. Each is a row of the table.
 STEPS = [
-    ("qwen3", "--seq-len 384 --batch-tokens 2304", ["dp=2", "tp=2", "pp=2", "fsdp=2"]),
-    ("gpt2", "--seq-len 3000 --batch-tokens 3000", ["cp=2", "ulysses=2", "tp=2"]),
-    ("mixtral", "--seq-len 256 --batch-tokens 1536", ["ep=2", "dp=2", "tp=2"]),
-    ("bert", "--seq-len 200 --batch-tokens 2400 --recompute full", ["tp=2x2", "dp=2,tp=2", "dp=4", "tp=4"]),
+    ("llama", "--seq-len 448 --batch-tokens 2688", ["dp=2", "tp=2", "pp=2", "fsdp=2"]),
+    ("qwen3", "--seq-len 2800 --batch-tokens 2800 --recompute full", ["cp=2", "ulysses=2", "tp=2"]),
+    ("mixtral", "--seq-len 200 --batch-tokens 1600", ["ep=2", "dp=2", "tp=2"]),
+    ("bert", "--seq-len 128 --batch-tokens 1536", ["tp=2x2", "dp=2,tp=2", "dp=4", "tp=4"]),
 ]
 
 

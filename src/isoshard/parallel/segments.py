@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels.memo import Kind, Memo, remembered, unread_by_backward
-from isoshard.mesh.axis import Axis
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.recompute import run_segment
 from isoshard.parallel.selective import keeping_recipes
 from isoshard.parallel.stash import Stash
+from isoshard.parallel.tensor import TensorLayout
 from isoshard.parallel.tokens import Tokens
 
 TILE_TOKENS = 2048  # on a CPU; a GPU needs larger products and takes four times as many
@@ -33,9 +33,10 @@ TokenWise = Callable[[Tensor, Tokens], Tensor]
 
 
 class Segments:
-    """The ranks of ``copies`` have the same inputs, so each keeps a share. All wait in one buffer."""
+    """Ranks that have the same inputs keep a share each. All wait in one buffer."""
 
-    def __init__(self, mode: str, copies: Axis, offload: bool = False) -> None:
+    def __init__(self, mode: str, layout: TensorLayout, offload: bool = False) -> None:
+        copies, self._joined = layout.copies, layout.sequence.size
         self._mode, self._copies = mode, copies
         is_offloaded = offload and copies.device.type == "cuda"
         self._workspace = Workspace(
@@ -76,7 +77,7 @@ class Segments:
 
     def finish_in_tiles(self, block: TokenWise, x: Tensor, tokens: Tokens) -> Tensor:
         """A segment's last block. If it will run again anyway, it runs on a tile of tokens at a time."""
-        count = math.ceil(sum(tokens.sizes) / (TILE_TOKENS * (1 if x.is_cpu else 4)))
+        count = math.ceil(max(tokens.sizes) * self._joined / (TILE_TOKENS * (1 if x.is_cpu else 4)))
         if count <= 1 or self._mode not in _KEPT:
             return block(x, tokens)
         return _InTiles.apply(x, block, tokens.tiles(count))

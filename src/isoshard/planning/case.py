@@ -119,6 +119,10 @@ class Case:
             matrices * work.expert_share * self.experts * mixture.units / layout.tp if mixture else 0.0
         )
         self.table_weights = arch.vocabulary * arch.hidden / layout.tp
+        # Positions and token types, of which a rank has every row.
+        self.position_weights = (
+            arch.max_positions * bool(arch.names.positions) + arch.token_types
+        ) * arch.hidden
         self.adapter_weights = (work.lora_rank or 0) * (
             (6 + arch.is_gated) * arch.hidden
             + self.qkv_width
@@ -151,7 +155,8 @@ class Case:
         ]
 
     def tables(self, stage: Stage) -> float:
-        return self.table_weights * (max if self.arch.tied else sum)((stage.embeds, stage.predicts))
+        words = self.table_weights * (max if self.arch.tied else sum)((stage.embeds, stage.predicts))
+        return words + self.position_weights * stage.embeds
 
 
 @lru_cache(maxsize=1024)

@@ -4,8 +4,11 @@ from isoshard.parallel.loss import CHUNK_LOGITS
 from isoshard.parallel.segments import TILE_TOKENS
 from isoshard.planning.case import Case, Stage
 
-_CPU_RUNTIME = 250 * 2**20  # the interpreter, PyTorch and its kernels
-_CPU_LAUNCHER = 90 * 2**20  # a lone rank is the launching process, which has also loaded Transformers
+_CPU_SLACK = 0.04  # gaps in the heap
+_CPU_RUNTIME = 228 * 2**20  # the interpreter, PyTorch and its kernels
+_CPU_LAUNCHER = 130 * 2**20  # a lone rank is the launching process, which has also loaded Transformers
+_CPU_CHECKPOINTING = 50 * 2**20  # what PyTorch's checkpointing imports
+_CPU_EXPERTS = 60 * 2**20  # oneDNN's kernels for groups of every size
 _KEPT_KEYS = 512
 
 
@@ -39,17 +42,24 @@ def _of_stage(case: Case, stage: Stage, is_gpu: bool) -> dict[str, float]:
     }
     if work.is_training:
         whole = trained if work.lora_rank else dense + experts
+        parts["activations"] = _activations(case, stage, is_gpu)
+        summed = share * wide * (case.holders > 1)
         if case.shards > 1:
             parts["gradients"] = trained / case.shards * wide + layer * narrow * (not work.lora_rank)
         elif case.micro_batches > 1:
-            parts["gradients"] = whole * wide
+            parts["gradients"] = whole * wide + summed / 2  # the sums partly take the terms' place
         elif case.is_grid:  # its buffers are kept, and one more for a product's
-            parts["gradients"] = whole * narrow + layer * wide + share * wide * (case.holders > 1)
-        else:  # a lone micro-batch's terms leave, or wait in the compute dtype, half of them where activations were
-            parts["gradients"] = (share * wide + layer * narrow) if case.holders > 1 else whole * narrow / 2
-        parts["activations"] = _activations(case, stage, is_gpu)
+            parts["gradients"] = whole * narrow + layer * wide + summed
+        else:  # a lone micro-batch's terms are not widened
+            parts["gradients"] = summed + layer * narrow if case.holders > 1 else whole * narrow
+        if case.micro_batches == 1 and not case.is_grid and not experts:  # then they come as the activations go
+            parts["gradients"] -= 0.6 * min(parts["gradients"], parts["activations"])
     if not is_gpu:
-        parts["runtime"] = _CPU_RUNTIME + _CPU_LAUNCHER * (case.layout.ranks == 1)
+        parts["runtime"] = _CPU_SLACK * sum(parts.values())
+        parts["runtime"] += _CPU_RUNTIME + _CPU_LAUNCHER * (case.layout.ranks == 1)
+        parts["runtime"] += _CPU_CHECKPOINTING * (choice.recompute in ("most", "full")) + _CPU_EXPERTS * bool(
+            experts
+        )
         parts["snapshot"] = 3 * share * wide * work.is_training
     return parts
 
@@ -88,12 +98,12 @@ def _working(case: Case, stage: Stage, is_gpu: bool) -> float:
     """What comes and goes: a layer's backward, and the loss."""
     arch, work, tokens, scale = case.arch, case.work, case.inner_tokens, 4 if is_gpu else 1
     is_replayed = case.choice.recompute in ("most", "full")
-    tile = min(1, TILE_TOKENS * scale / (tokens * case.rows)) if is_replayed and not arch.mixture else 1
+    tile = min(1, TILE_TOKENS * scale / tokens) if is_replayed and not arch.mixture else 1
     mlp = tokens * tile * (2 + arch.is_gated) * case.units * (1 + is_replayed)
     attention = (
         tokens * (case.qkv_width + case.heads * arch.head_size) * (2 + is_replayed + work.wide / work.narrow)
     )
-    whole_rows = tokens * arch.hidden * work.mlp_rows * (not case.is_grid)
+    whole_rows = tokens * arch.hidden * work.mlp_rows * (not case.is_grid) * (1 + 2 * work.expert_share)
     layer = (mlp + attention + 2 * whole_rows + 6 * case.hidden_values) * work.narrow
     if case.shards == 1 and not work.lora_rank and work.is_training:
         layer += (case.dense_weights + case.expert_weights) * work.narrow
@@ -102,4 +112,4 @@ def _working(case: Case, stage: Stage, is_gpu: bool) -> float:
     table = case.table_weights * (stage.embeds or stage.predicts) * (work.is_training and not work.lora_rank)
     table_bytes = work.wide + work.narrow * (1 + (logits > chunk))
     loss = chunk * work.narrow + table * table_bytes + 4 * case.hidden_values * work.wide
-    return max(layer, loss) if is_gpu else layer + loss  # in a CPU's heap, one seldom fits the other's gaps
+    return max(layer, loss) + (not is_gpu) * min(layer, loss) / 2  # in a heap, one half fits the other's gaps

@@ -64,7 +64,11 @@ def _pass_seconds(case: Case, stage: Stage, hardware: Hardware) -> float:
         arch.hidden
         * (2 + arch.is_gated)
         * case.units
-        * (_uneven(case) + half_speed / expert_rows if case.experts else thin)
+        * (
+            _uneven(case) + half_speed / expert_rows + 2 * half_speed * work.mlp_rows / case.units
+            if case.experts
+            else thin
+        )
     )
     layer = 2 * tokens * (attention + mlp) * (products + 0.75 * again) / hardware.products
 
@@ -75,6 +79,10 @@ def _pass_seconds(case: Case, stage: Stage, hardware: Hardware) -> float:
     )
 
     touched = 60 * case.hidden_values * work.mlp_rows + tokens * (20 * case.qkv_width + 14 * case.units)
+    touched += (
+        24 * tokens * arch.hidden * work.mlp_rows * work.expert_share * (not case.is_grid)
+    )  # in and out of order
+    touched += tokens * heads * _keys_a_query(work) * 8 * bool(arch.attention_dropout)
     touched *= 1 + work.is_training * {"none": 0, "selective": 0.25}.get(mode, 0.35)
     terms = (case.dense_weights + case.expert_weights) * (case.micro_batches > 1 and not work.lora_rank)
     layer += (touched * work.narrow + terms * (work.narrow + 2 * work.wide)) / hardware.bandwidth
@@ -98,7 +106,7 @@ def _update_seconds(case: Case, stage: Stage, hardware: Hardware) -> float:
 
 def _uneven(case: Case) -> float:
     """Rows are padded, and under ``ep`` all ranks wait for the one whose experts are popular."""
-    return 1.1 if case.layout.ep == 1 else 1.4
+    return 1.1 if case.layout.ep == 1 else 1.3
 
 
 @lru_cache(maxsize=16)

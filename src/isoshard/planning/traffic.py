@@ -113,6 +113,7 @@ def _weights(case: Case) -> dict[str, float]:
     table, width = arch.vocabulary * arch.hidden, 2 * (arch.heads + case.all_kv_heads) * arch.head_size
     mlp = (2 + arch.is_gated) * (1 - work.expert_share) * arch.mlp
     dense = arch.layers * arch.hidden * (width + mlp) + table * (2 - (arch.tied and layout.pp == 1))
+    dense += case.position_weights + arch.hidden**2 * bool(arch.names.head_dense)
     experts = arch.layers * case.expert_weights * layout.tp * layout.ep
     trained = arch.layers * case.adapter_weights * layout.tp if work.lora_rank else dense
 
@@ -123,7 +124,12 @@ def _weights(case: Case) -> dict[str, float]:
     summed = (work.narrow if batches == 1 and not is_sharded else work.wide) + work.narrow
     ends = table * summed * (arch.tied and layout.pp > 1 and not work.lora_rank)
     if not is_sharded:
-        return {"dp": work.is_training * (copies(trained, trained_experts, case.holders) * summed + ends)}
+        # Tensor ranks that hold copies of a weight sum its gradient too.
+        along_tp = case.position_weights * (case.rows if case.is_grid else layout.tp) - case.position_weights
+        shared = copies(trained, trained_experts, case.holders) + along_tp * case.holders * (
+            not work.lora_rank
+        )
+        return {"dp": work.is_training * (shared * summed + ends)}
     # What ends one pass stays whole for the next: the head for backward, and the embedding for forward.
     staying = table * (2 * batches - 1 - 2 * batches * arch.tied) * (layout.pp == 1) * work.is_training
     gathered = copies(dense, experts, case.shards) * batches * (1 + work.is_training) - staying * (

@@ -32,7 +32,7 @@ def choose_seams(
         layout=layout,
         attend=Ulysses(mesh.ulysses, Ring(mesh.ring)),
         experts=Experts(mesh.ep, mesh.context, layout),
-        segments=Segments(recompute, layout.copies, offload),
+        segments=Segments(recompute, layout, offload),
         targets=Targets(mesh.context),
         lora=lora,
     )
