@@ -54,6 +54,9 @@ def _mean_sent(folder: str, text: str, tokens: int) -> float:
             return lambda *_: ()
 
     class LoneRank(Job):
+        def gather_objects(self, value):
+            return [value]
+
         def axes(self, wanted):
             return [
                 isoshard.Axis(

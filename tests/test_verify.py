@@ -1,6 +1,7 @@
 """``isoshard verify``, and users' own and stock models."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -260,3 +261,30 @@ def test_a_model_that_mixes_tokens_elsewhere_is_refused(on_ranks):
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))
     with pytest.raises(InputError, match="mixes tokens outside attention"):
         on_ranks(lambda mesh: isoshard.ContextParallel(model, mesh), "cp=1")
+
+
+def test_a_custom_model_resumes_and_starts_from_its_export(on_ranks, tmp_path):
+    class Net(torch.nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.embed, self.norm = layers.embedding("embed"), layers.norm("norm", centred=True)
+            self.head = layers.head("head", tied=self.embed)
+
+        def forward(self, tokens):
+            return self.head(self.norm(self.embed(tokens), tokens), tokens)
+
+    def loss(mesh, documents, weights=None):
+        model = isoshard.CustomModel(Net, mesh, vocabulary=97, hidden=10, weights=weights, precision="fp32")
+        optimizer = isoshard.Optimizer(model, lr=0.1)
+        with isoshard.Checkpoints(tmp_path / "checkpoints", optimizer) as checkpoints:
+            if not weights and not checkpoints.restore():
+                model.backward(documents)
+                optimizer.step()
+                checkpoints.save(True)
+                model.export(tmp_path / "out")
+        return model.evaluate(documents)
+
+    trained, resumed = (on_ranks(loss, layout, DOCUMENTS)[0] for layout in ("tp=2x2", "cp=3"))
+    loaded = on_ranks(loss, "dp=2", DOCUMENTS, tmp_path / "out" / "model.safetensors")[0]
+    assert [resumed, loaded] == pytest.approx([trained] * 2, rel=1e-6)
+    assert abs(trained - math.log(97)) > 0.01

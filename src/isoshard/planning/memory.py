@@ -52,7 +52,9 @@ def _of_stage(case: Case, stage: Stage, is_gpu: bool) -> dict[str, float]:
             parts["gradients"] = whole * narrow + layer * wide + summed
         else:  # a lone micro-batch's terms are not widened
             parts["gradients"] = summed + layer * narrow if case.holders > 1 else whole * narrow
-        if case.micro_batches == 1 and not case.is_grid and not experts:  # then they come as the activations go
+        if (
+            case.micro_batches == 1 and not case.is_grid and not experts
+        ):  # then they come as the activations go
             parts["gradients"] -= 0.6 * min(parts["gradients"], parts["activations"])
     if not is_gpu:
         parts["runtime"] = _CPU_SLACK * sum(parts.values())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
@@ -74,9 +74,8 @@ class ContextParallel:
         return mesh.context.sum(loss.detach().double()).wait().item() / targets
 
     def _logits(self, ids: Tensor, positions: Tensor, **more: Any) -> Tensor:
-        return self.model(input_ids=ids[None], position_ids=positions[None], use_cache=False, **more).logits[
-            0
-        ]
+        output = self.model(input_ids=ids[None], position_ids=positions[None], use_cache=False, **more)
+        return output.logits[0]
 
     @torch.no_grad()
     def _require_honoured(self) -> None:
@@ -112,9 +111,7 @@ class _Call:
     context: Context
     seed: str
     order: Tensor | None = None
-
-    def __post_init__(self) -> None:
-        self.windows: list[int | None] = []
+    windows: list[int | None] = field(default_factory=list)  # that the layers have asked for
 
 
 def _attention(
