@@ -147,4 +147,5 @@ def test_the_defaults_give_way_only_when_memory_is_short(cli, tmp_path):
 
     config_only(tmp_path, model_type="llama", **SMALL)
     assert chosen(10_000) == "--layout dp=1 --micro-tokens 2048"
-    assert chosen(100) == "--layout dp=1 --micro-tokens 512 --recompute full"
+    # For so small a model, what PyTorch's checkpointing imports outweighs what most and full would save.
+    assert chosen(100) == "--layout dp=1 --micro-tokens 512 --recompute selective"

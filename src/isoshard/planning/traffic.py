@@ -1,7 +1,7 @@
 """The bytes that a step sends along each axis, as the average rank's.
 
 The counts of activations are exact for documents of one length, except where routing or a sliding window
-decides them. Those of weights leave out biases, norms and the padding of their buffers.
+decides them. Those of weights leave out biases, norms, shared KV heads and the buffers' padding.
 """
 
 from isoshard.planning.case import Case
