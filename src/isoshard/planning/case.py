@@ -24,6 +24,7 @@ class Work:
     precision: str
     is_training: bool = True
     lora_rank: int | None = None
+    is_uneven: bool = False  # the real documents are up to that long, so replicas can be dealt equal shares
 
     @property
     def tokens(self) -> int:

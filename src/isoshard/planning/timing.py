@@ -23,7 +23,8 @@ _HIDDEN = {
 
 def step_seconds(case: Case, traffic: Mapping[str, float], hardware: Hardware) -> float:
     layout, batches = case.layout, case.micro_batches
-    filled = case.documents / (batches * case.micro_documents)
+    documents = max(1, case.work.documents / case.replicas) if case.work.is_uneven else case.documents
+    filled = documents / (batches * case.micro_documents)
     passes = [_pass_seconds(case, stage, hardware) * filled for stage in case.stages]
     # The pipeline fills and drains once.
     compute = batches * max(passes) + (layout.pp - 1) * min(passes) / case.choice.interleave

@@ -81,12 +81,15 @@ class Launch:
 
     @classmethod
     def plan(
-        cls, options: ModelOptions, folder: ModelFolder, documents: int, length: int, is_training: bool = True
+        cls, options: ModelOptions, folder: ModelFolder, documents: int, length: int, **kind: bool
     ) -> "Launch":
-        """Choose what the options leave open, for steps of that many documents of that length."""
+        """Choose what the options leave open, for steps of that many documents of that length.
+
+        ``kind`` may hold a ``Work``'s ``is_training`` and ``is_uneven``.
+        """
         device, arch = choose_device(options.device), folder.architecture
         work = Work(
-            arch, documents, length, likely_precision(options, device), is_training, options.lora_rank
+            arch, documents, length, likely_precision(options, device), lora_rank=options.lora_rank, **kind
         )
         found = []
         for ranks in _rank_counts(options, device, documents * document_cost(arch, length, length)):
