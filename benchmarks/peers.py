@@ -116,7 +116,7 @@ class DDP(OneProcess):
 
 
 class Ulysses(DDP):
-    """DeepSpeed's attention for Transformers. DDP sums the gradients, which is faster than ZeRO on A and B."""
+    """DeepSpeed's attention for Transformers. DDP sums the gradients: it beats ZeRO on A and B."""
 
     def parallelize(self):
         import deepspeed

@@ -56,9 +56,11 @@ class Setup:
         held = prepare(held_out, folder, options.seq_len) if held_out else None
         longest = int(np.diff(data.ends, prepend=0).max())
         documents = max(1, round(min(options.batch_tokens, data.tokens) / longest))
-        return cls(
-            reporter, Launch.plan(options, folder, documents, max(longest, 2), is_training), data, held
+        is_uneven = data.tokens < 0.9 * longest * len(data)
+        launch = Launch.plan(
+            options, folder, documents, max(longest, 2), is_training=is_training, is_uneven=is_uneven
         )
+        return cls(reporter, launch, data, held)
 
     def load_model(self, mesh: Mesh) -> Model:
         data, note = self.data, self.reporter.note
