@@ -1,14 +1,20 @@
 import os
 import sys
+from functools import partial
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
-from pool import Pools
+from pool import Pools, separate_machines
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Only the ranks of ``on_device`` see a GPU, so that all other tests are the same on every machine.
+HAS_GPU, GPUS = torch.cuda.device_count() > 0, os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +31,19 @@ def on_ranks():
     """``on_ranks(main, layout, *args)`` is ``isoshard.run`` on ranks that stay alive between tests."""
     pools = Pools()
     yield pools.run
+    pools.close()
+
+
+@pytest.fixture(
+    scope="session",
+    params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="there is no GPU"))],
+)
+def on_device(request):
+    """As ``on_ranks``, over NCCL on one GPU or over Gloo. ``on_device.device`` says which."""
+    pools = Pools(partial(separate_machines, request.param, GPUS), is_own_process=True)
+    run = partial(pools.run)
+    run.device = request.param
+    yield run
     pools.close()
 
 

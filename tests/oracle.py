@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import cycle, islice
 
 import numpy as np
 import torch
@@ -34,6 +35,15 @@ FAMILIES = {
         "mlp_only_layers": [0],
         "router_aux_loss_coef": 0.0,
     },
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 6,
+        "query_pre_attn_scalar": 7,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+            "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
+        },
+    },
     "gpt2": {"bos_token_id": 0, "eos_token_id": 1},
     "bert": {"pad_token_id": 2},
 }
@@ -52,12 +62,15 @@ def make_model(folder, family="llama", dtype=torch.float64, save=None, dropout=0
         del settings["num_key_value_heads"], settings["head_dim"]
     if family == "gpt2":
         settings["n_inner"] = settings.pop("intermediate_size")
+    if "layer_types" in settings:
+        settings["layer_types"] = list(islice(cycle(settings["layer_types"]), settings["num_hidden_layers"]))
     config = AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
     model = _model_class(config).from_config(config, dtype=dtype)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if re.search(r"(norm|ln_.)\.weight", name.lower()) else 0.0, 0.2)
+            is_gain = re.search(r"(norm|ln_.)\.weight", name.lower()) and family != "gemma3_text"
+            parameter.normal_(1.0 if is_gain else 0.0, 0.2)
     model.save_pretrained(folder, **save or {})
     return folder
 

@@ -1,6 +1,9 @@
 """What the tests run on ranks. Kept apart from the oracle, so that ranks need not import its models."""
 
 import gc
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -103,3 +106,19 @@ def two_more_steps(mesh, folder, documents, path, **options):
             optimizer.step()
             store.save({"from": progress and progress["to"], "to": model.step})
     return progress, dict(model.weights())
+
+
+@contextmanager
+def counting(*methods, only=lambda x: True):
+    """Counts the calls of these methods of every axis."""
+    calls = Counter()
+
+    def counted(name, method):
+        def call(axis, x, *args, **kwargs):
+            calls[name] += only(x)
+            return method(axis, x, *args, **kwargs)
+
+        return call
+
+    with mock.patch.multiple(isoshard.Axis, **{n: counted(n, getattr(isoshard.Axis, n)) for n in methods}):
+        yield calls

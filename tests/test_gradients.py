@@ -1,7 +1,6 @@
 """Loss, gradient norm and every gradient, against Transformers and between layouts."""
 
 import math
-from collections import Counter
 from functools import cache
 from unittest import mock
 
@@ -143,17 +142,9 @@ def test_a_dropped_reduction_is_noticed(on_ranks, case):
 )
 def test_a_layer_makes_the_documented_exchanges(on_ranks, tmp_path, sequence_parallel, per_layer):
     def count(mesh, folder, documents):
-        model, calls = isoshard.Model(folder, mesh, sequence_parallel=sequence_parallel), Counter()
-
-        def counting(name, method):
-            def call(axis, x, *args, **kwargs):
-                calls[name] += x.shape[1:] == (30,)  # activations, as opposed to flat buckets
-                return method(axis, x, *args, **kwargs)
-
-            return call
-
-        names = ("sum", "gather", "scatter_sum")
-        with mock.patch.multiple(isoshard.Axis, **{n: counting(n, getattr(isoshard.Axis, n)) for n in names}):
+        model = isoshard.Model(folder, mesh, sequence_parallel=sequence_parallel)
+        # Activations, as opposed to flat buckets.
+        with ranks.counting("sum", "gather", "scatter_sum", only=lambda x: x.shape[1:] == (30,)) as calls:
             model.backward(documents)
         return calls
 

@@ -16,6 +16,9 @@ Data = Annotated[
 Layout = Annotated[str, Option(help="Such as tp=2, cp=4 or dp=2,tp=2x2. auto is the planner's choice.")]
 Device = Annotated[options.Device | None, Option(help="Default: cuda where present.")]
 Precision = Annotated[options.Precision, Option(help="auto is bf16 where the hardware has it, else fp32.")]
+Kernels = Annotated[
+    options.Kernels, Option(help="tuned fuses by torch.compile and, on GPUs, adds cuDNN, Triton and overlap.")
+]
 BatchTokens = Annotated[int, Option(help="A step takes the next whole documents that fit in this.")]
 MicroTokens = Annotated[
     int | None,

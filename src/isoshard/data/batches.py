@@ -1,16 +1,17 @@
 """From a micro-batch's documents to the tokens that one seat of the layout takes."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from isoshard.data.documents import IGNORED, Integers
 from isoshard.data.objective import Example
 from isoshard.data.plan import MicroBatch
+from isoshard.kernels.upload import upload
 from isoshard.model.architecture import Architecture
 from isoshard.parallel.balance_plan import fair_shares, transfers
 from isoshard.parallel.route import Moves
@@ -24,9 +25,7 @@ class Step(NamedTuple):
 
 
 def to_tokens(batch: MicroBatch, arch: Architecture, seat: Seat, step: Step, device: torch.device) -> Tokens:
-    def on_device(array: Integers) -> Tensor:
-        return torch.from_numpy(array).to(device, non_blocking=True)
-
+    on_device = partial(upload, device=device)
     examples, rows = {example.number: example for example in batch}, seat.row.size
     shards = place(
         {n: len(example) for n, example in examples.items()}, seat.cp.size * rows, set(arch.reaches)

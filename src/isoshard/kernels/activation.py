@@ -1,7 +1,8 @@
-"""The activations of the MLP."""
+"""The activations of the MLP. A gated one is ``curve(gate) * up``, of the two halves of each row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -9,83 +10,108 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from isoshard.kernels.memo import is_recomputed
-from isoshard.kernels.precision import cached_rows, wide
+from isoshard.kernels.precision import cached_blocks, wide
+from isoshard.kernels.tuning import fusible, is_tuned
 
-Activation = Literal["swiglu", "gelu", "gelu_tanh"]
+Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh"]
+GATED = ("swiglu", "geglu")
 
-# From an input to its value and its derivatives, ``[rows, inputs to each output, outputs]``, as wanted.
-_Rule = Callable[[Tensor, bool, bool], tuple[Tensor | None, Tensor | None]]
+# From an input to its value and, if a factor is given, to its slope times that.
+_Curve = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    """``silu(gate) * up``, where the two are the halves of each row."""
-    return _activate(gate_up, _swiglu)
+def _silu(x: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return silu(x), None if factor is None else torch.ops.aten.silu_backward(factor, x)
+
+
+def _gelu_tanh(x: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """On a CPU as ``x * sigmoid(a x + b x**3)``, since PyTorch's tanh is five times slower there."""
+    if not x.is_cpu:
+        slope = None if factor is None else torch.ops.aten.gelu_backward(factor, x, approximate="tanh")
+        return gelu(x, approximate="tanh"), slope
+    value, slope = x.new_empty(x.shape), x.new_empty(x.shape)
+    linear = x.new_full((), _LINEAR, dtype=wide(x.dtype))
+    for rows, values, slopes in cached_blocks(x, value, slope):
+        exact = rows.to(linear.dtype)
+        gate = torch.addcmul(linear, exact, exact, value=_CUBIC).mul_(exact).sigmoid_()
+        gated = exact * gate
+        values.copy_(gated)
+        if factor is not None:
+            inner = torch.addcmul(linear, exact, exact, value=3 * _CUBIC)
+            slopes.copy_(gate.addcmul_(gated.addcmul_(gated, gate, value=-1), inner))
+    return value, None if factor is None else slope.mul_(factor)
+
+
+def _activate(curve: _Curve, is_gated: bool, x: Tensor) -> Tensor:
+    keeps_slopes = torch.is_grad_enabled() and not (is_recomputed() or is_tuned())
+    return _Activate.apply(x, curve, is_gated, keeps_slopes)
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
     """GPT-2's approximation of the GELU."""
-    return _activate(x, _gelu_by_sigmoid) if x.is_cpu else gelu(x, approximate="tanh")
+    return _activate(_gelu_tanh, False, x) if x.is_cpu else gelu(x, approximate="tanh")
 
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "swiglu": swiglu,
+    "swiglu": partial(_activate, _silu, True),
+    "geglu": partial(_activate, _gelu_tanh, True),
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
 }
 
 
-def _activate(x: Tensor, rule: _Rule) -> Tensor:
-    return _Activate.apply(x, rule, torch.is_grad_enabled() and not is_recomputed())
-
-
 class _Activate(torch.autograd.Function):
-    """Forms the derivatives with the value and keeps them, unless recompute has the input at hand."""
+    """Unfused, the slopes are cheapest formed with the value. Fused or recomputed, the input is kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rule: _Rule, at_once: bool) -> Tensor | None:
-        out, derivatives = rule(x, True, at_once)
-        ctx.rule = None if at_once else rule
-        ctx.save_for_backward(derivatives if at_once else x)
-        return out
+    def forward(ctx: Any, x: Tensor, curve: _Curve, is_gated: bool, keeps_slopes: bool) -> Tensor:
+        ctx.rule = None if keeps_slopes else (curve, is_gated)
+        if not keeps_slopes:
+            ctx.save_for_backward(x)
+            return _value(x, curve, is_gated)
+        curved, slopes = _slopes(x, curve, is_gated)
+        ctx.save_for_backward(*slopes)
+        return curved * x.chunk(2, dim=1)[1] if is_gated else curved
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (kept,) = ctx.saved_tensors
-        if ctx.rule is None:
-            return (kept * grad[:, None]).flatten(1), None, None
-        return ctx.rule(kept, False, True)[1].mul_(grad[:, None]).flatten(1), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        kept = ctx.saved_tensors
+        return (
+            _times(kept, grad) if ctx.rule is None else _gradient(kept[0], grad, *ctx.rule),
+            None,
+            None,
+            None,
+        )
 
 
-def _swiglu(
-    gate_up: Tensor, wants_value: bool, wants_derivatives: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    gate, up = gate_up.tensor_split(2, dim=1)
-    if not wants_derivatives:
-        return silu(gate).mul_(up), None
-    derivatives = gate_up.new_empty(len(gate), 2, gate.shape[1])
-    by_gate, by_up = derivatives.unbind(1)
-    torch.ops.aten.silu_backward.grad_input(up, gate, grad_input=by_gate)
-    torch.ops.aten.silu.out(gate, out=by_up)
-    return by_up * up if wants_value else None, derivatives
+@fusible
+def _value(x: Tensor, curve: _Curve, is_gated: bool) -> Tensor:
+    gate, *up = x.chunk(1 + is_gated, dim=1)
+    curved, _ = curve(gate, None)
+    return curved.mul_(*up) if up else curved
 
 
-def _gelu_by_sigmoid(
-    x: Tensor, wants_value: bool, wants_derivatives: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """As ``x * sigmoid(a x + b x**3)``, since PyTorch's CPU tanh is five times slower than its sigmoid."""
-    out = torch.empty_like(x) if wants_value else None
-    derivatives = x.new_empty(len(x), 1, x.shape[1]) if wants_derivatives else None
-    linear, step = x.new_full((), _LINEAR, dtype=wide(x.dtype)), cached_rows(x)
-    for rows in (slice(start, start + step) for start in range(0, len(x), step)):
-        exact = x[rows].to(linear.dtype)
-        gate = torch.addcmul(linear, exact, exact, value=_CUBIC).mul_(exact).sigmoid_()
-        gated = exact * gate
-        if out is not None:
-            out[rows] = gated
-        if derivatives is not None:
-            inner = torch.addcmul(linear, exact, exact, value=3 * _CUBIC)
-            derivatives[rows, 0] = gate.addcmul_(gated.addcmul_(gated, gate, value=-1), inner)
-    return out, derivatives
+@fusible
+def _gradient(x: Tensor, grad: Tensor, curve: _Curve, is_gated: bool) -> Tensor:
+    return _times(_slopes(x, curve, is_gated)[1], grad)
+
+
+def _slopes(x: Tensor, curve: _Curve, is_gated: bool) -> tuple[Tensor, list[Tensor]]:
+    """The curve's value, and the output's derivatives by each part of a row."""
+    gate, up = x.chunk(2, dim=1) if is_gated else (x, x.new_ones(()))
+    curved, slope = curve(gate, up)
+    assert slope is not None
+    return curved, [slope, curved] if is_gated else [slope]
+
+
+def _times(slopes: Sequence[Tensor], grad: Tensor) -> Tensor:
+    """The products, side by side."""
+    if torch.compiler.is_compiling():  # it takes no strided ``out``, and joins at no cost
+        return torch.cat([slope * grad for slope in slopes], dim=1)
+    joined = grad.new_empty(len(grad), len(slopes), grad.shape[1])
+    for slope, place in zip(slopes, joined.unbind(1), strict=True):
+        torch.mul(slope, grad, out=place)
+    return joined.flatten(1)

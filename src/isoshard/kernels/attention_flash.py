@@ -6,11 +6,13 @@ The public wrappers cannot take a merged log-sum-exp in backward, so this calls 
 from functools import lru_cache
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from isoshard.kernels.block import Block, Reach
 from isoshard.kernels.dropout import Mask
+from isoshard.kernels.upload import upload
 
 
 class Flash:
@@ -64,4 +66,4 @@ class Flash:
 
 @lru_cache(maxsize=256)
 def _on_device(values: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32).to(device, non_blocking=True)
+    return upload(np.array(values, np.int32), device)

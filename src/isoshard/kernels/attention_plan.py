@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isoshard.kernels.block import Block, Reach
+from isoshard.kernels.upload import upload
 
 MIN_QUERIES, MAX_QUERIES, MAX_KEYS = 16, 128, 1024
 TILE_ELEMENTS = 1 << 19  # about what stays in a core's cache
@@ -111,7 +112,8 @@ def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
     oldest = 0 * own if reach.before is None else np.maximum(own - reach.before, 0)
     served_by = np.repeat(np.arange(len(groups)), groups)
     own_rows, oldest_rows = (
-        _on(device, ((key_starts + key)[:, None] * len(groups) + served_by).ravel()) for key in (own, oldest)
+        upload(((key_starts + key)[:, None] * len(groups) + served_by).ravel(), device)
+        for key in (own, oldest)
     )
     return Plan(stacks, queries.order(device), keys.order(device), (own_rows, oldest_rows))
 
@@ -155,7 +157,7 @@ class _Masker:
         self.keys = _padded(int(counts.max()))
         self._padding_start = self.keys if reach.after == 0 else int(counts.min())
         is_padding = np.arange(self._padding_start, self.keys) >= counts[:, None, None]
-        self._padding = _on(device, np.where(is_padding, -math.inf, 0)).to(dtype)
+        self._padding = upload(np.where(is_padding, -math.inf, 0), device).to(dtype)
 
     def tiles(self, queries: range, depth: int) -> Iterator[Tile]:
         (before, after), rows = self._reach, len(queries) * self._group
@@ -203,8 +205,4 @@ class _Packer:
     def order(self, device: torch.device) -> Order:
         sources, places = np.concatenate(self._sources), np.empty(self._rows + 1, dtype=np.int64)
         places[sources] = np.arange(len(sources))
-        return Order(_on(device, sources), _on(device, places[:-1]))
-
-
-def _on(device: torch.device, array: NDArray[np.generic]) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+        return Order(upload(sources, device), upload(places[:-1], device))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels.random import fold, key_of
+from isoshard.kernels.tuning import fusible
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -58,8 +59,14 @@ class _Dropout(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
         ctx.rate = mask.rate
         ctx.save_for_backward(mask.rows, mask.columns)
-        return zero_dropped(x, mask.kept(x.dtype)).mul_(mask.scale)
+        return _drop(x, *mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _Dropout.apply(grad, Mask(ctx.rate, *ctx.saved_tensors)), None
+
+
+@fusible
+def _drop(x: Tensor, rate: float, rows: Tensor, columns: Tensor) -> Tensor:
+    mask = Mask(rate, rows, columns)
+    return zero_dropped(x, mask.kept(x.dtype)).mul_(mask.scale)

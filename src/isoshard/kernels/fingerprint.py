@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from isoshard.kernels.precision import cached_rows
+from isoshard.kernels.precision import cached_blocks
 from isoshard.kernels.random import fold
 
 _ROW_WORDS = 1024
@@ -23,7 +23,7 @@ def fingerprint(x: Tensor) -> Tensor:
     # A product modulo 2**32 keeps little of a word's top bits, so they are also taken from lower down.
     sums = [
         (rows >> 16).mul_(high).addcmul_(rows, low).sum(dim=1, dtype=torch.int32)
-        for rows in words.split(cached_rows(words))
+        for (rows,) in cached_blocks(words)
     ]
     return fold(1, torch.arange(len(words), device=x.device), torch.cat(sums).long() & 0xFFFF_FFFF).sum()
 

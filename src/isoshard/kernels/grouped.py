@@ -1,7 +1,4 @@
-"""The three products of a linear layer, for one weight or for a stack of experts' weights.
-
-A weight ``w`` is ``[outputs, inputs]``, ``x`` holds rows of inputs and ``g`` rows of the outputs' gradient.
-"""
+"""The products of a stack of experts' weights, each with its own group of rows."""
 
 from itertools import pairwise
 
@@ -11,36 +8,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from isoshard.kernels.linear import Products, into
+from isoshard.kernels.precision import add_widened_
 from isoshard.kernels.products import add_matmul_, matmul
+from isoshard.kernels.upload import upload
 
 _ROW_MULTIPLE = 16  # oneDNN generates a kernel for each new shape, and GPUs need aligned groups
-
-
-class Products:
-    def arrange(self, rows: Tensor) -> Tensor:
-        """From the order in which rows arrive to the one that the products take."""
-        return rows
-
-    def restore(self, rows: Tensor) -> Tensor:
-        return rows
-
-    def outputs(self, w: Tensor) -> int:
-        return len(w)
-
-    def forward(self, x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
-        return matmul(x, w.t(), out)
-
-    def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
-        return add_matmul_(total, x, w.t())
-
-    def by_input(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
-        return matmul(g, w, out)
-
-    def by_weight(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return matmul(g.t(), x, out)
-
-
-DENSE = Products()
 
 
 class Grouped(Products):
@@ -48,6 +21,8 @@ class Grouped(Products):
 
     Rows arrive source by source. They are arranged expert by expert, each group padded with zeros.
     """
+
+    is_by_row = False
 
     def __init__(self, counts: NDArray[np.int64], device: torch.device) -> None:
         totals = counts.sum(axis=0)
@@ -61,7 +36,7 @@ class Grouped(Products):
         sources[places] = np.arange(len(places))
         self._groups = [slice(*pair) for pair in pairwise([0, *ends.tolist()])]
         self._places, self._sources, self._padding, self._ends = (
-            torch.from_numpy(array).to(device, non_blocking=True)
+            upload(array, device)
             for array in (places, sources.clip(0), np.flatnonzero(sources < 0), ends.astype(np.int32))
         )
 
@@ -87,15 +62,22 @@ class Grouped(Products):
 
     def by_weight(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
         if _is_fused(g, x):
-            return _into(out, grouped_mm(g.t(), x, offs=self._ends).flatten(0, 1))
+            return into(out, grouped_mm(g.t(), x, offs=self._ends).flatten(0, 1))
         out = x.new_empty(g.shape[1] * len(self._groups), x.shape[1]) if out is None else out
         for rows, place in zip(self._groups, self._stacked(out), strict=True):
             matmul(g[rows].t(), x[rows], place)
         return out
 
+    def add_by_weight(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
+        if _is_fused(g, x):
+            return add_widened_(total, self.by_weight(g, x))
+        for rows, place in zip(self._groups, self._stacked(total), strict=True):
+            add_matmul_(place, g[rows].t(), x[rows])
+        return total
+
     def _by_group(self, x: Tensor, matrices: Tensor, out: Tensor | None) -> Tensor:
         if _is_fused(x, matrices):
-            return _into(out, grouped_mm(x, matrices, offs=self._ends))
+            return into(out, grouped_mm(x, matrices, offs=self._ends))
         out = x.new_empty(len(x), matrices.shape[2]) if out is None else out
         for rows, matrix in zip(self._groups, matrices, strict=True):
             matmul(x[rows], matrix, out[rows])
@@ -119,7 +101,3 @@ def _is_fused(a: Tensor, b: Tensor) -> bool:
         and is_aligned
         and torch.cuda.get_device_capability() >= (8, 0)
     )
-
-
-def _into(out: Tensor | None, result: Tensor) -> Tensor:
-    return result if out is None else out.copy_(result)

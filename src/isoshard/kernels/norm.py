@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm
+from torch.nn.functional import layer_norm, rms_norm
 
 from isoshard.kernels.precision import wide
+from isoshard.kernels.tuning import fusible, is_tuned
 
 
 class Width(NamedTuple):
@@ -25,38 +26,59 @@ class Width(NamedTuple):
 
 def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width) -> Tensor:
     """Layer norm if there is a ``bias``, and otherwise RMS norm."""
-    if bias is None or width.complete is not None:
-        return _Norm.apply(x, weight, bias, eps, width)
-    # On a CPU, PyTorch sums the weights' gradients in the weights' dtype.
-    dtype = wide(x.dtype) if x.is_cpu else x.dtype
-    return layer_norm(x, [width.total], weight.to(dtype), bias.to(dtype), eps)
+    if width.complete is None and bias is not None:
+        # On a CPU, PyTorch sums the weights' gradients in the weights' dtype.
+        dtype = wide(x.dtype) if x.is_cpu else x.dtype
+        return layer_norm(x, [width.total], weight.to(dtype), bias.to(dtype), eps)
+    if width.complete is None and x.is_cuda and weight.dtype is x.dtype and not is_tuned():
+        return rms_norm(x, [width.total], weight, eps)  # one kernel there, and many on a CPU
+    return _Norm.apply(x, weight, bias, eps, width)
 
 
 class _Norm(torch.autograd.Function):
+    """A row in parts needs a collective in the middle, so it is not fused."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width) -> Tensor:
-        exact, mean = x.to(wide(x.dtype)), None
-        if bias is not None:
-            mean = width.mean(exact.sum(dim=-1, keepdim=True))
-            exact = exact - mean
-        scale = width.mean(torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_()).add_(eps).rsqrt_()
+        out, scale, mean = (_forward if width.complete else _fused_forward)(x, weight, bias, eps, width)
         ctx.width = width
         ctx.save_for_backward(x, weight, scale, mean)
-        out = (exact * scale).mul_(weight.to(exact.dtype))
-        return (out if bias is None else out.add_(bias.to(exact.dtype))).to(x.dtype)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale, mean = ctx.saved_tensors
-        exact, gain, grad = x.to(scale.dtype), weight.to(scale.dtype), grad.to(scale.dtype)
-        if mean is not None:
-            exact = exact - mean
-        scaled = grad * scale
-        products = scaled * exact
-        sums = [products @ gain] if mean is None else [products @ gain, scaled @ gain]
-        means = ctx.width.mean(torch.stack(sums)).unsqueeze(-1)
-        grad_x = scaled.mul_(gain).addcmul_(exact, means[0] * scale.square(), value=-1)
-        grad_bias = None
-        if mean is not None:
-            grad_x, grad_bias = grad_x.sub_(means[1]), grad.flatten(0, -2).sum(0)
-        return grad_x.to(x.dtype), products.flatten(0, -2).sum(0), grad_bias, None, None
+        backward = _backward if ctx.width.complete else _fused_backward
+        return *backward(grad, x, weight, scale, mean, ctx.width), None, None
+
+
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    exact, mean = x.to(wide(x.dtype)), None
+    if bias is not None:
+        mean = width.mean(exact.sum(dim=-1, keepdim=True))
+        exact = exact - mean
+    scale = width.mean(torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_()).add_(eps).rsqrt_()
+    out = (exact * scale).mul_(weight.to(exact.dtype))
+    return (out if bias is None else out.add_(bias.to(exact.dtype))).to(x.dtype), scale, mean
+
+
+def _backward(
+    grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, mean: Tensor | None, width: Width
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    exact, gain, grad = x.to(scale.dtype), weight.to(scale.dtype), grad.to(scale.dtype)
+    if mean is not None:
+        exact = exact - mean
+    scaled = grad * scale
+    products = scaled * exact
+    sums = [products @ gain] if mean is None else [products @ gain, scaled @ gain]
+    means = width.mean(torch.stack(sums)).unsqueeze(-1)
+    grad_x = scaled.mul_(gain).addcmul_(exact, means[0] * scale.square(), value=-1)
+    grad_bias = None
+    if mean is not None:
+        grad_x, grad_bias = grad_x.sub_(means[1]), grad.flatten(0, -2).sum(0)
+    return grad_x.to(x.dtype), products.flatten(0, -2).sum(0), grad_bias
+
+
+_fused_forward, _fused_backward = fusible(_forward), fusible(_backward)

@@ -1,5 +1,7 @@
 """Sums in at least fp32."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -11,18 +13,19 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def cached_rows(x: Tensor) -> int:
-    """How many rows of ``x`` to widen at a time: on a CPU, few enough that the copy stays in cache."""
-    if not x.is_cpu or x.numel() == 0:
-        return max(1, len(x))
-    return max(1, CACHED_ELEMENTS * torch.get_num_threads() * len(x) // x.numel())
+def cached_blocks(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """The same rows of each tensor: on a CPU, few enough that a widened copy of the first stays in cache."""
+    x = tensors[0]
+    if torch.compiler.is_compiling() or not x.is_cpu or x.numel() <= CACHED_ELEMENTS:
+        return [tensors]
+    rows = max(1, CACHED_ELEMENTS * torch.get_num_threads() * len(x) // x.numel())
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 
 def add_widened_(total: Tensor, term: Tensor) -> Tensor:
     """``total += term``. Left to itself, PyTorch on a CPU first widens a copy of all of ``term``."""
     if term.dtype is total.dtype:
         return total.add_(term)
-    rows = cached_rows(term)
-    for place, block in zip(total.split(rows), term.split(rows), strict=True):
+    for place, block in cached_blocks(total, term):
         place.add_(block)
     return total

@@ -11,17 +11,26 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from isoshard.kernels.precision import add_widened_
+from isoshard.kernels.tuning import is_tuned
+
 _ONEDNN_MULTIPLIES = 1 << 20  # smaller products do not repay its cost per call
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """``a @ b`` for two matrices, outside autograd."""
-    return _run(partial(torch.mm, out=out), a, b)
+    """``a @ b`` for two matrices, outside autograd. ``out`` may have a wider dtype."""
+    if out is None or out.dtype is a.dtype:
+        return _run(partial(torch.mm, out=out), a, b)
+    return torch.mm(a, b, out.dtype, out=out) if _widens_inside(a) else out.copy_(matmul(a, b))
 
 
 def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """``total += a @ b``, rounded once."""
-    return _run(total.addmm_, a, b)
+    """``total += a @ b``. ``total`` may have a wider dtype."""
+    if total.dtype is a.dtype:
+        return _run(total.addmm_, a, b)
+    if _widens_inside(a):
+        return torch.addmm(total, a, b, total.dtype, out=total)
+    return add_widened_(total, matmul(a, b))
 
 
 def batched_matmul(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
@@ -29,6 +38,11 @@ def batched_matmul(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
     return _run(
         torch.bmm if alpha == 1 else partial(torch.baddbmm, a.new_empty(()), beta=0, alpha=alpha), a, b
     )
+
+
+def _widens_inside(a: Tensor) -> bool:
+    """Only cuBLAS can give a 16-bit product's own fp32 sums, which saves rounding and reading them."""
+    return is_tuned() and a.is_cuda and a.numel() > 0
 
 
 def _run(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ import math
 import torch
 from torch import Tensor
 
-from isoshard.kernels.precision import cached_rows, wide
+from isoshard.kernels.precision import cached_blocks, wide
+from isoshard.kernels.tuning import fusible
 
 LOG2_E = math.log2(math.e)
 
 
+@fusible
 def exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Replace each row by ``exp(row) / 2**peak``, which is at most 1, and return the peaks and the sums."""
     dtype = wide(logits.dtype)
@@ -20,7 +22,7 @@ def exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
         sums = logits.new_zeros(len(logits), dtype=dtype)
         return sums.log2(), sums
     peaks, block_sums = [], []
-    for block in logits.split(cached_rows(logits)):
+    for (block,) in cached_blocks(logits):
         exact = block.to(dtype)
         peaks.append(exact.amax(dim=1, keepdim=True).mul_(LOG2_E))
         block.copy_(torch.add(-peaks[-1], exact, alpha=LOG2_E, out=exact).exp2_())

@@ -24,6 +24,8 @@ class Transport(Protocol):
     where ``x`` may be ``out`` and only the root's ``out`` means anything afterwards.
     """
 
+    overlaps: bool  # whether the work goes on while the caller computes
+
     def all_reduce(self, note: bytes, out: Tensor, x: Tensor) -> Sequence[Work]: ...
 
     def all_gather(self, note: bytes, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]: ...
@@ -46,6 +48,8 @@ class Transport(Protocol):
 
 class GroupTransport:
     """A transport over one of PyTorch's own process groups."""
+
+    overlaps = True
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._ranks = group, dist.get_process_group_ranks(group)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from isoshard.kernels.activation import Activation
+from isoshard.kernels.activation import GATED, Activation
 from isoshard.kernels.block import Reach
 from isoshard.parallel.experts import Routing
 
@@ -31,7 +31,9 @@ class Names:
     query_norm: str = "self_attn.q_norm"
     key_norm: str = "self_attn.k_norm"
     attention_out: str = "self_attn.o_proj"
+    attention_out_norm: str | None = None  # on a branch's output, before it joins the residual stream
     mlp_norm: str = "post_attention_layernorm"
+    mlp_out_norm: str | None = None
     gate: str = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
@@ -71,12 +73,16 @@ class Architecture:
     init_std: float
     tied: bool
     rotary: Rotary | None = None
+    windowed_rotary: Rotary | None = None  # in its place, for the layers that have a window
     mixture: Mixture | None = None
     token_types: int = 0
     padding_id: int | None = None  # as in Transformers, its embedding is not trained as an input
     residual_init_scale: float = 1.0  # on ``init_std``, for the last product of each block
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # besides the usual one over the root of the head size
     causal: bool = True  # otherwise it is a masked language model
     layer_norm: bool = False  # otherwise RMS norm
+    norm_offset: float = 0.0  # added to a norm's stored weight
     post_norm: bool = False
     activation: Activation = "swiglu"
     qkv_bias: bool = False
@@ -97,6 +103,14 @@ class Architecture:
         """One for each layer."""
         return tuple(Reach.of(self.causal, window) for window in self.windows)
 
+    def rotary_in(self, layer: int) -> Rotary | None:
+        return self.windowed_rotary if self.windowed_rotary and self.windows[layer] else self.rotary
+
+    @property
+    def ends_in_norm(self) -> bool:
+        """Whether a branch's last product feeds a norm, whose backward then needs it."""
+        return self.post_norm or self.names.mlp_out_norm is not None
+
     def mixture_in(self, layer: int) -> Mixture | None:
         return self.mixture if self.mixture and layer in self.mixture.layers else None
 
@@ -106,4 +120,4 @@ class Architecture:
 
     @property
     def is_gated(self) -> bool:
-        return self.activation == "swiglu"
+        return self.activation in GATED

@@ -1,6 +1,6 @@
 """The one transformer. It knows no layout: the seams that it is built with do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,9 +16,9 @@ from isoshard.parallel.layers import Dropout, Embedding, Head, Linear, Norm, Tab
 from isoshard.parallel.lora import Lora
 from isoshard.parallel.segments import Segments
 from isoshard.parallel.selective import cheap
-from isoshard.parallel.tensor import Hidden, TensorLayout, Whole
+from isoshard.parallel.tensor import Cut, Hidden, TensorLayout, Whole
 from isoshard.parallel.tokens import Tokens
-from isoshard.parallel.weights import Weight
+from isoshard.parallel.weights import Fill, Weight
 
 Rotate = Callable[[Tensor], Tensor]
 
@@ -31,6 +31,12 @@ class Seams:
     segments: Segments
     targets: Targets
     lora: Lora | None
+    is_fp8: bool
+
+    def linear(self, source: Hidden | Cut, targets: Sequence[tuple[str, Hidden | Cut]], bias: bool) -> Linear:
+        """One of a layer's own projections. Those into the residual stream start out smaller, in some."""
+        fill: Fill = "normal" if isinstance(source, Hidden) else "residual"
+        return Linear(self.layout, source, targets, bias, fill, self.lora, self.is_fp8)
 
 
 class Stage(nn.Module):
@@ -38,7 +44,7 @@ class Stage(nn.Module):
 
     def __init__(self, arch: Architecture, seams: Seams, layers: range) -> None:
         super().__init__()
-        self.arch, self.seams = arch, seams
+        self.arch, self.seams, self.rotaries = arch, seams, [arch.rotary_in(index) for index in layers]
         self.is_first, self.is_last = layers.start == 0, layers.stop == arch.layers
         self.input = self.make_input() if self.is_first else None
         self.layers = nn.ModuleList(Layer(arch, seams, index) for index in layers)
@@ -65,27 +71,30 @@ class Stage(nn.Module):
         """The hidden activations or, from the last stage, ``scale`` times the targets' summed loss."""
         x = x if self.input is None else self.input(tokens)
         assert x is not None
-        rotate = Rotation(tokens.positions, *self.arch.rotary, x.dtype) if self.arch.rotary else nn.Identity()
+        rotations = {
+            rotary: Rotation(tokens.positions, *rotary, x.dtype) if rotary else nn.Identity()
+            for rotary in set(self.rotaries)
+        }
         self.seams.segments.rewind(len(self.layers), x)
-        for layer in self.layers:
-            x = layer(x, tokens, rotate)
+        for layer, rotary in zip(self.layers, self.rotaries, strict=True):
+            x = layer(x, tokens, rotations[rotary])
         return x if self.output is None else self.output(x, tokens, scale)
 
 
 class Input(nn.Module):
     def __init__(self, arch: Architecture, layout: TensorLayout) -> None:
         super().__init__()
-        names, hidden = arch.names, arch.hidden
+        names, hidden, self.scale = arch.names, arch.hidden, arch.embedding_scale
         self.words = Embedding(layout, names.embedding, arch.vocabulary, hidden, arch.padding_id)
         self.types = Table(layout, names.token_types, arch.token_types, hidden) if names.token_types else None
         self.positions = (
             Table(layout, names.positions, arch.max_positions, hidden) if names.positions else None
         )
-        self.norm = _norm(arch, layout, names.embedding_norm) if names.embedding_norm else nn.Identity()
+        self.norm = _norm(arch, layout, names.embedding_norm)
         self.dropout = Dropout(layout, names.embedding, hidden, arch.embedding_dropout)
 
     def forward(self, tokens: Tokens) -> Tensor:
-        x = self.words(tokens)
+        x = _scaled(self.words(tokens), self.scale)
         _, positions = tokens.held.coordinates(x.device)
         if self.types is not None:
             x = x + self.types(torch.zeros_like(positions))
@@ -99,10 +108,11 @@ class Layer(nn.Module):
         super().__init__()
         names, layout, at = arch.names, seams.layout, f"{arch.names.layer}.{index}."
         self.segments = seams.segments
-        self.attention = Residual(arch, layout, at + names.attention_norm, Attention(arch, seams, at, index))
+        attention = Attention(arch, seams, at, index)
+        self.attention = Residual(arch, layout, attention, at, names.attention_norm, names.attention_out_norm)
         self.mixture = arch.mixture_in(index)
         mlp = MixtureOfExperts(arch, seams, at, self.mixture) if self.mixture else MLP(arch, seams, at)
-        self.mlp = Residual(arch, layout, at + names.mlp_norm, mlp)
+        self.mlp = Residual(arch, layout, mlp, at, names.mlp_norm, names.mlp_out_norm)
 
     def forward(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
         return self.segments.run(self._blocks, x, tokens, rotate)
@@ -114,17 +124,26 @@ class Layer(nn.Module):
 
 
 class Residual(nn.Module):
-    """A branch off the residual stream, with its norm and its dropout."""
+    """A branch off the residual stream, with its norms and its dropout."""
 
-    def __init__(self, arch: Architecture, layout: TensorLayout, name: str, branch: nn.Module) -> None:
+    def __init__(
+        self,
+        arch: Architecture,
+        layout: TensorLayout,
+        branch: nn.Module,
+        at: str,
+        norm: str,
+        out_norm: str | None,
+    ) -> None:
         super().__init__()
-        self.norm, self.branch, self.post_norm = _norm(arch, layout, name), branch, arch.post_norm
-        self.dropout = Dropout(layout, name, arch.hidden, arch.residual_dropout)
+        self.norm, self.branch, self.post_norm = _norm(arch, layout, at + norm), branch, arch.post_norm
+        self.out_norm = _norm(arch, layout, out_norm and at + out_norm)
+        self.dropout = Dropout(layout, at + norm, arch.hidden, arch.residual_dropout)
 
     def forward(self, x: Tensor, tokens: Tokens, *more: Rotate) -> Tensor:
         if self.post_norm:
             return self.norm(x + self.dropout(self.branch(x, tokens, *more), tokens))
-        return x + self.dropout(self.branch(cheap(self.norm, x), tokens, *more), tokens)
+        return x + self.dropout(self.out_norm(self.branch(cheap(self.norm, x), tokens, *more)), tokens)
 
 
 class Attention(nn.Module):
@@ -132,30 +151,20 @@ class Attention(nn.Module):
         super().__init__()
         names, layout, size, hidden = arch.names, seams.layout, arch.head_size, Hidden(arch.hidden)
         self.attend, self.reach, self.head_size = seams.attend, arch.reaches[index], size
-        self.dropout = at + "attention", arch.attention_dropout
+        self.scale, self.dropout = arch.query_scale, (at + "attention", arch.attention_dropout)
         self.heads, *cuts = split_heads(layout, arch.heads, arch.kv_heads)
         query, key_value = (cut.times(size) for cut in cuts)
         targets = [(at + names.query, query), (at + names.key, key_value), (at + names.value, key_value)]
-        self.qkv = Linear(layout, hidden, targets, arch.qkv_bias, lora=seams.lora)
+        self.qkv = seams.linear(hidden, targets, arch.qkv_bias)
         self.query_norm, self.key_norm = (
-            Norm(layout, at + name, Whole(size), arch.norm_eps) if arch.qk_norm else nn.Identity()
+            _norm(arch, layout, at + name if arch.qk_norm else None, Whole(size))
             for name in (names.query_norm, names.key_norm)
         )
-        self.out = Linear(
-            layout,
-            query,
-            [(at + names.attention_out, hidden)],
-            arch.attention_out_bias,
-            "residual",
-            seams.lora,
-        )
+        self.out = seams.linear(query, [(at + names.attention_out, hidden)], arch.attention_out_bias)
 
     def forward(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
-        queries, keys = sum(self.heads.groups), len(self.heads.groups)
-        q, k, v = (
-            self.qkv(x, tokens.rows).unflatten(1, (-1, self.head_size)).split([queries, keys, keys], dim=1)
-        )
-        q, k = rotate(self.query_norm(q)), rotate(self.key_norm(k))
+        q, k, v = self.heads.split(self.qkv(x, tokens.rows), self.head_size)
+        q, k = _scaled(rotate(self.query_norm(q)), self.scale), rotate(self.key_norm(k))
         mixed = self.attend(q, k, v, tokens.shards, self.heads, self.reach, tokens.site(*self.dropout))
         return self.out(mixed.flatten(1), tokens.rows)
 
@@ -163,13 +172,11 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, arch: Architecture, seams: Seams, at: str) -> None:
         super().__init__()
-        names, layout, hidden = arch.names, seams.layout, Hidden(arch.hidden)
-        self.activate, self.ends_layer = ACTIVATIONS[arch.activation], not arch.post_norm
-        inner, units = (names.gate, names.up) if arch.is_gated else (names.up,), layout.cut(arch.mlp)
-        self.up = Linear(
-            layout, hidden, [(at + name, units) for name in inner], arch.mlp_bias, lora=seams.lora
-        )
-        self.down = Linear(layout, units, [(at + names.down, hidden)], arch.mlp_bias, "residual", seams.lora)
+        names, hidden, units = arch.names, Hidden(arch.hidden), seams.layout.cut(arch.mlp)
+        self.activate, self.ends_layer = ACTIVATIONS[arch.activation], not arch.ends_in_norm
+        inner = (names.gate, names.up) if arch.is_gated else (names.up,)
+        self.up = seams.linear(hidden, [(at + name, units) for name in inner], arch.mlp_bias)
+        self.down = seams.linear(units, [(at + names.down, hidden)], arch.mlp_bias)
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         units = cheap(self.activate, self.up(x, tokens.rows))
@@ -216,5 +223,16 @@ class Output(nn.Module):
         return self.head(self.norm(x), tokens, scale)
 
 
-def _norm(arch: Architecture, layout: TensorLayout, name: str) -> Norm:
-    return Norm(layout, name, Hidden(arch.hidden), arch.norm_eps, arch.layer_norm)
+def _norm(
+    arch: Architecture, layout: TensorLayout, name: str | None, features: Whole | None = None
+) -> nn.Module:
+    """Over the residual stream, unless given other ``features``. Without a name there is none."""
+    if name is None:
+        return nn.Identity()
+    return Norm(
+        layout, name, features or Hidden(arch.hidden), arch.norm_eps, arch.layer_norm, arch.norm_offset
+    )
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale

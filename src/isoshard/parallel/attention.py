@@ -17,6 +17,11 @@ class Heads(NamedTuple):
     first: int
     groups: tuple[int, ...]  # how many of the query heads each KV head serves
 
+    def split(self, qkv: Tensor, head_size: int) -> tuple[Tensor, ...]:
+        """Rows of these heads' queries, keys and values, as three of ``[tokens, heads, d]``."""
+        queries, keys = sum(self.groups), len(self.groups)
+        return qkv.unflatten(1, (-1, head_size)).split([queries, keys, keys], dim=1)
+
     def part(self, queries: range) -> tuple["Heads", range]:
         """Some of the query heads, and which of the KV heads they need."""
         serving = [head for head, group in enumerate(self.groups) for _ in range(group)]

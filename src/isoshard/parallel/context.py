@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from isoshard.errors import InputError
 from isoshard.kernels.block import Reach
 from isoshard.kernels.dropout import Site
 from isoshard.kernels.random import key_of
+from isoshard.kernels.upload import upload
 from isoshard.mesh.mesh import Mesh
 from isoshard.parallel.attention import Heads
 from isoshard.parallel.ring import Ring
@@ -37,7 +38,7 @@ class Context:
         self._mesh, self._reach, self._tokens = mesh, Reach.of(causal, window), sum(lengths)
         self._shards = place(dict(enumerate(lengths)), mesh.cp.size, [self._reach])
         self._parts = self._shards[mesh.cp.rank].split(mesh.ulysses.size)
-        self._starts = torch.tensor([0, *accumulate(lengths)]).to(mesh.device, non_blocking=True)
+        self._starts = upload(np.cumsum([0, *lengths]), mesh.device)
         own = self._parts[mesh.ulysses.rank]
         self.indices, self.positions = self._indices(own), own.coordinates(mesh.device)[1].clone()
 

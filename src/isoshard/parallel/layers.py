@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from isoshard.kernels.dropout import dropout
+from isoshard.kernels.fp8 import Fp8
 from isoshard.kernels.norm import Width, normalise
+from isoshard.kernels.precision import wide
 from isoshard.mesh.axis import Axis
 from isoshard.parallel.lora import Adapter, Lora
 from isoshard.parallel.route import Route
@@ -48,15 +50,17 @@ class Linear(nn.Module):
         bias: bool,
         fill: Fill = "normal",
         lora: Lora | None = None,
+        is_fp8: bool = False,
     ) -> None:
         super().__init__()
-        self.layout, self.source, self.target = layout, source, targets[0][1]
+        self.layout, self.source, self.target, self.is_fp8 = layout, source, targets[0][1], is_fp8
         self.weight = layout.weight([(f"{name}.weight", (target, source)) for name, target in targets], fill)
         biases = [(f"{name}.bias", (target,)) for name, target in targets]
         self.bias = layout.weight(biases, "zeros") if bias else None
         self.adapter = Adapter(layout, source, targets, lora) if lora else None
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        rows = Rows(rows.sizes, Fp8()) if self.is_fp8 else rows
         out = self.layout.project(x, self.weight, self.source, self.target, rows)
         if self.adapter is not None:
             out = self.adapter(x, out, rows)
@@ -64,20 +68,31 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    """RMS norm, or layer norm if ``centred``, over the residual stream or over the features of each head."""
+    """RMS norm, or layer norm if ``centred``, over the residual stream or over the features of each head.
+
+    Its gain is the weight plus ``offset``.
+    """
 
     def __init__(
-        self, layout: TensorLayout, name: str, features: Hidden | Whole, eps: float, centred: bool = False
+        self,
+        layout: TensorLayout,
+        name: str,
+        features: Hidden | Whole,
+        eps: float,
+        centred: bool = False,
+        offset: float = 0.0,
     ) -> None:
         super().__init__()
-        self.weight, self.eps = layout.weight([(f"{name}.weight", (features,))], "ones"), eps
+        self.eps, self.offset = eps, offset
+        self.weight = layout.weight([(f"{name}.weight", (features,))], "zeros" if offset else "ones")
         self.bias = layout.weight([(f"{name}.bias", (features,))], "zeros") if centred else None
         axis = layout.features
         is_split = isinstance(features, Hidden) and axis.size > 1
         self.width = Width(features.total, (lambda sums: axis.sum(sums).wait()) if is_split else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return normalise(x, self.weight(), None if self.bias is None else self.bias(), self.eps, self.width)
+        gain = self.weight().to(wide(x.dtype)) + self.offset if self.offset else self.weight()
+        return normalise(x, gain, None if self.bias is None else self.bias(), self.eps, self.width)
 
 
 class Dropout(nn.Module):

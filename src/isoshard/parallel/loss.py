@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from isoshard.kernels.precision import add_widened_, wide
+from isoshard.kernels.precision import wide
 from isoshard.kernels.products import add_matmul_, matmul
 from isoshard.kernels.softmax import LOG2_E, exponentiate_
 from isoshard.mesh.axis import Axis
@@ -60,9 +60,10 @@ class _CrossEntropy(torch.autograd.Function):
                 grad_rows.append(exchange.leave(chunk.grad_rows(value), sizes).wait())
                 for place, operand in enumerate(chunk.operands(0 if head.is_frozen else len(weights))):
                     if index:
-                        add_widened_(grad_weights[place], matmul(chunk.weights.t(), operand))
+                        add_matmul_(grad_weights[place], chunk.weights.t(), operand)
                     else:
-                        grad_weights.append(matmul(chunk.weights.t(), operand).to(loss.dtype))
+                        total = loss.new_empty(len(value), operand.shape[1])
+                        grad_weights.append(matmul(chunk.weights.t(), operand, total))
         ctx.weights, ctx.earlier, ctx.last = weights, (grad_rows, grad_weights), (chunk, exchange, sizes)
         return loss
 

@@ -6,7 +6,7 @@ the mask hides is sent, and it is computed only inside a tile on a diagonal.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isoshard.kernels.block import EVERYTHING, Block, Reach
+from isoshard.kernels.upload import upload
 from isoshard.parallel.shards import Shard, Shards
 
 
@@ -64,10 +65,7 @@ def plan_ring(
     if not any(piece.start for shard in shards for piece in shard.pieces):
         return RingPlan(own, [])
 
-    def on_device(rows: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(rows).to(device, non_blocking=True)
-
-    hops = []
+    hops, on_device = [], partial(upload, device=device)
     for steps in range(ranks):
         source, wanted = shards[rank - steps], patches
         if steps:

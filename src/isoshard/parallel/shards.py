@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels.block import Reach
+from isoshard.kernels.upload import upload
 from isoshard.mesh.layout import even_sizes
 
 _TOLERANCE = 1.03  # the busiest rank's tokens, and its attention work, over the mean
@@ -64,8 +65,7 @@ def _coordinates(shard: Shard, device: torch.device) -> tuple[Tensor, Tensor]:
     documents, starts, stops = np.array(shard.pieces, dtype=np.int64).reshape(-1, 3).T
     counts = stops - starts
     positions = np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
-    both = torch.from_numpy(np.stack([np.repeat(documents, counts), positions]))
-    both = both.to(device, non_blocking=True)
+    both = upload(np.stack([np.repeat(documents, counts), positions]), device)
     return both[0], both[1]
 
 

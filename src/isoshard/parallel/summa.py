@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from isoshard.errors import InputError
-from isoshard.kernels.grouped import DENSE, Products
+from isoshard.kernels.linear import DENSE, Products
 from isoshard.kernels.precision import add_widened_
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.layout import even_sizes

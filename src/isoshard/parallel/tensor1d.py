@@ -13,15 +13,18 @@ residual stream, and each is the other's gradient:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from isoshard.kernels.memo import remembered
+from isoshard.kernels.tuning import is_tuned
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.parallel.embedding import embed
 from isoshard.parallel.loss import cross_entropy
+from isoshard.parallel.overlap import Multiply, gather_and_multiply, multiply_and_scatter
 from isoshard.parallel.tensor import Cut, Dimension, Hidden, Part, Vocabulary, place_weight
 from isoshard.parallel.tokens import Rows, Tokens
 from isoshard.parallel.weights import Fill, Region, Weight
@@ -89,17 +92,34 @@ def _region(dimensions: tuple[Dimension, ...], index: int) -> Region:
     return tuple(d.spans[index] if isinstance(d, Cut) else range(d.total) for d in dimensions)
 
 
+def _is_piecewise(layout: Tensor1D, rows: Rows) -> bool:
+    transport = layout.sequence.transport
+    return is_tuned() and rows.products.is_by_row and transport is not None and transport.overlaps
+
+
+def _enter_and_multiply(
+    layout: Tensor1D, x: Tensor, rows: Rows, multiply: Multiply, width: int
+) -> tuple[Tensor, Tensor]:
+    """All holders' rows, and their product, which is ``width`` wide."""
+    if _is_piecewise(layout, rows):
+        return gather_and_multiply(layout.axis, x, rows.sizes, multiply, width)
+    whole = rows.products.arrange(layout.enter(x, rows.sizes).wait())
+    return whole, multiply(whole, None)
+
+
 class _ProjectIn(torch.autograd.Function):
     """Keeps only this rank's tokens. In backward each exchange runs behind one of the two products."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: Tensor1D, rows: Rows) -> Tensor:
-        def compute() -> tuple[Tensor]:
-            return (rows.products.forward(rows.products.arrange(layout.enter(x, rows.sizes).wait()), value),)
+        def multiply(some: Tensor, out: Tensor | None) -> Tensor:
+            return rows.products.forward(some, value, out)
 
         ctx.arguments = weight, layout, *rows
         ctx.save_for_backward(None if weight.is_frozen else x)
-        return remembered("product", compute)[0]
+        return remembered("product", lambda: _enter_and_multiply(layout, x, rows, multiply, len(value))[1:])[
+            0
+        ]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -115,16 +135,23 @@ class _ProjectOut(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: Tensor1D, rows: Rows) -> Tensor:
         def compute() -> tuple[Tensor]:
-            return (layout.leave(rows.products.restore(rows.products.forward(x, value)), rows.sizes).wait(),)
+            multiply = partial(rows.products.forward, w=value)
+            if _is_piecewise(layout, rows):
+                return (multiply_and_scatter(layout.axis, x, rows.sizes, multiply),)
+            return (layout.leave(rows.products.restore(multiply(x)), rows.sizes).wait(),)
 
-        ctx.arguments = weight, layout, *rows
+        ctx.arguments = weight, layout, rows
         ctx.save_for_backward(None if weight.is_frozen else x)
         return remembered("product", compute)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, layout, sizes, products) = ctx.saved_tensors, ctx.arguments
-        whole = products.arrange(layout.enter(grad, sizes).wait())
+        (x,), (weight, layout, rows) = ctx.saved_tensors, ctx.arguments
+
+        def multiply(some: Tensor, out: Tensor | None) -> Tensor:
+            return rows.products.by_input(some, weight.value, out)
+
+        whole, grad_x = _enter_and_multiply(layout, grad, rows, multiply, weight.shape[1])
         if x is not None:
-            weight.add_product(whole, x, products)
-        return products.by_input(whole, weight.value), None, None, None, None
+            weight.add_product(whole, x, rows.products)
+        return grad_x, None, None, None, None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from isoshard.kernels.dropout import Site
-from isoshard.kernels.grouped import DENSE, Products
+from isoshard.kernels.linear import DENSE, Products
 from isoshard.kernels.random import key_of
 from isoshard.mesh.layout import even_sizes
 from isoshard.parallel.route import Moves

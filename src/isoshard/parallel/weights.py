@@ -4,16 +4,15 @@ Loading, initialisation, gradient sums, the gradient norm and export all derive 
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from isoshard.kernels.grouped import DENSE, Products
+from isoshard.kernels.linear import DENSE, Products
 
 Region = tuple[range, ...]
 # "residual" is normal, for a block's last product, and "adapter" is normal too, scaled by its width.
@@ -68,8 +67,7 @@ class GradientSink(Protocol):
 
     def add(self, gradient: Tensor) -> None: ...
 
-    def add_product(self, multiply: Callable[[Tensor | None], Tensor], dtype: torch.dtype) -> None:
-        """``multiply(out)`` makes the term, in ``out`` if that is given."""
+    def add_product(self, grad_output: Tensor, input: Tensor, products: Products) -> None: ...
 
     def total(self) -> Tensor:
         """The running sum, to add to in place."""
@@ -107,7 +105,7 @@ class Weight(nn.Module):
     def add_product(self, grad_output: Tensor, input: Tensor, products: Products = DENSE) -> None:
         """Add the gradient that comes from ``output = input @ value.T``."""
         if [sink.rows for sink in self.sinks] == [slice(0, self.shape[0])]:
-            self.sinks[0].add_product(partial(products.by_weight, grad_output, input), input.dtype)
+            self.sinks[0].add_product(grad_output, input, products)
         elif self.sinks:
             self.add_gradient(products.by_weight(grad_output, input))
 

@@ -15,7 +15,7 @@ from isoshard.data.cache import cache_root
 from isoshard.kernels.products import matmul
 from isoshard.mesh.machine import cores
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64, "fp8": torch.bfloat16}
 
 _THREADS_EFFICIENCY = 0.85  # of one rank on several cores, against a rank on each
 
@@ -45,14 +45,15 @@ def _gpu(name: str, memory: float, peak: float, bandwidth: float, link: float, n
 
 
 # The SXM models' data sheets, with about three quarters of the links' and the memory's rated speeds.
+# Wider precisions have these shares of the rate in bf16, which fp8 is planned as.
 _PRESETS = {
     "h100": (
         _gpu("H100", 80e9, 989e12, 2.5e12, 340e9, 40e9),
-        {"bf16": 1, "fp32": 67 / 989, "fp64": 67 / 989},
+        {"fp32": 67 / 989, "fp64": 67 / 989},
     ),
     "a100": (
         _gpu("A100", 80e9, 312e12, 1.5e12, 225e9, 20e9),
-        {"bf16": 1, "fp32": 19.5 / 312, "fp64": 19.5 / 312},
+        {"fp32": 19.5 / 312, "fp64": 19.5 / 312},
     ),
 }
 
@@ -60,7 +61,8 @@ _PRESETS = {
 def preset(name: str, precision: str) -> Hardware:
     hardware, shares = _PRESETS[name]
     rates = {
-        field: getattr(hardware, field) * shares[precision] for field in ("peak", "products", "attention")
+        field: getattr(hardware, field) * shares.get(precision, 1)
+        for field in ("peak", "products", "attention")
     }
     return replace(hardware, **rates)
 

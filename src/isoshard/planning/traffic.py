@@ -29,7 +29,7 @@ def _tensor(case: Case) -> float:
     whole, targets = work.tokens * arch.hidden * work.narrow * (size - 1), work.tokens * work.target_share
     ends = whole * (1 + work.target_share) * (1 + backward) + 2 * work.wide * targets * size * (size - 1)
     # A second run skips the MLP's last product, unless a norm or the experts' shares need its result.
-    again, last_again = _replays(case), _replays(case) * max(arch.post_norm, work.expert_share)
+    again, last_again = _replays(case), _replays(case) * max(arch.ends_in_norm, work.expert_share)
     if case.is_grid:
         return ends + arch.layers * _grid_layer(case, again, last_again) + _grid_ends(case)
     if case.copies > 1:
@@ -57,7 +57,10 @@ def _grid_layer(case: Case, again: float, last_again: float) -> float:
     )
     last = _summa(case, work.tokens * work.units, down)
     norms_again = work.is_training and case.choice.recompute != "none" and (again or not arch.post_norm)
-    return early * (passes + again) + last * (passes + last_again) + 2 * _norm(case, work.tokens, norms_again)
+    norms = _norm(case, work.tokens, norms_again) + _norm(
+        case, work.tokens * bool(arch.names.mlp_out_norm), again
+    )
+    return early * (passes + again) + last * (passes + last_again) + 2 * norms
 
 
 def _grid_ends(case: Case) -> float:

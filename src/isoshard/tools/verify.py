@@ -32,7 +32,7 @@ from isoshard.training.options import ModelOptions
 
 _BYTES_A_PARAMETER = 64  # several runs' weights and gradients, some in fp64
 _NOISE_MARGIN = 8
-_WIDER = {"bf16": "fp32", "fp32": "fp64"}
+_WIDER = {"fp8": "fp32", "bf16": "fp32", "fp32": "fp64"}
 
 
 @dataclass(frozen=True)

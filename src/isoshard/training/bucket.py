@@ -9,13 +9,15 @@ as long as it needs them. Along ``replicas`` all keep that part, and each owns a
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from isoshard.kernels.linear import Products
 from isoshard.kernels.precision import add_widened_, wide
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.workspace import Workspace
@@ -69,11 +71,11 @@ class Slot:
         else:
             self._claim(gradient.dtype).copy_(gradient)
 
-    def add_product(self, multiply: Callable[[Tensor | None], Tensor], dtype: torch.dtype) -> None:
-        if not self.written and self.bucket.terms(dtype).dtype is dtype:
-            multiply(self._claim(dtype))
+    def add_product(self, grad_output: Tensor, input: Tensor, products: Products) -> None:
+        if self.written:
+            products.add_by_weight(self.total(), grad_output, input)
         else:
-            self.add(multiply(None))
+            products.by_weight(grad_output, input, self._claim(input.dtype))
 
     def total(self) -> Tensor:
         was_written, total = self.written, self._claim(self.bucket.master.dtype)
@@ -107,7 +109,7 @@ class Bucket:
         size = _round_up(end, ALIGNMENT * holders) // holders
         self._start = (shards.rank * replicas.size + replicas.rank) * size
         self._part_sizes, self._share_sizes = [size * replicas.size] * shards.size, [size] * replicas.size
-        self.decayed = min(max(matrices_end - self._start, 0), size)
+        self.decayed = min(max(_round_up(matrices_end, ALIGNMENT) - self._start, 0), size)
         first, last = (index * size * replicas.size for index in (shards.rank, shards.rank + 1))
         self.parameters = sum(
             max(min(s.span.stop, last) - max(s.span.start, first), 0) for s in self.slots
@@ -186,9 +188,13 @@ class Bucket:
         return self._reduced.wait()
 
     def stretches(self) -> list[slice]:
-        """The share, in parts that a CPU's cache holds while they are widened and used."""
+        """The share, in parts that a CPU's cache holds while they are widened and used.
+
+        Weight decay applies to all of a part or to none of it.
+        """
         step = _STRETCH * torch.get_num_threads() if self.master.is_cpu else len(self.master)
-        return [slice(start, start + step) for start in range(0, len(self.master), step)]
+        edges = {*range(0, len(self.master), step), self.decayed, len(self.master)}
+        return [slice(*pair) for pair in pairwise(sorted(edges))]
 
     def publish(self) -> Pending:
         """Start bringing every holder's ``values`` up to date with the masters."""

@@ -20,7 +20,7 @@ from isoshard.parallel.attention import split_heads
 from isoshard.parallel.tensor import Hidden
 from isoshard.parallel.tokens import Tokens
 from isoshard.training.model import Model
-from isoshard.training.options import Precision
+from isoshard.training.options import Kernels, Precision
 
 Mix = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -43,11 +43,11 @@ class Layers:
         return _WithTokens(norm, lambda x, tokens: norm(x))
 
     def linear_in(self, name: str, units: int, bias: bool = False) -> nn.Module:
-        linear = layers.Linear(self._layout, self._hidden, [(self._new(name), self._layout.cut(units))], bias)
+        linear = self._seams.linear(self._hidden, [(self._new(name), self._layout.cut(units))], bias)
         return _WithTokens(linear, lambda x, tokens: linear(x, tokens.rows))
 
     def linear_out(self, name: str, units: int, bias: bool = False) -> nn.Module:
-        linear = layers.Linear(self._layout, self._layout.cut(units), [(self._new(name), self._hidden)], bias)
+        linear = self._seams.linear(self._layout.cut(units), [(self._new(name), self._hidden)], bias)
         return _WithTokens(linear, lambda x, tokens: linear(x, tokens.rows))
 
     def dropout(self, name: str, rate: float) -> layers.Dropout:
@@ -73,17 +73,12 @@ class Layers:
             )
         own, *cuts = split_heads(layout, heads, kv_heads)
         query, key = (cut.times(head_size) for cut in cuts)
-        qkv = layers.Linear(
-            layout, self._hidden, [(at + "q", query), (at + "k", key), (at + "v", key)], False
-        )
-        out, reach = (
-            layers.Linear(layout, query, [(at + "out", self._hidden)], False),
-            Reach.of(self._arch.causal, window),
-        )
-        counts, rate = [sum(own.groups), len(own.groups), len(own.groups)], _rate(dropout)
+        qkv = self._seams.linear(self._hidden, [(at + "q", query), (at + "k", key), (at + "v", key)], False)
+        out = self._seams.linear(query, [(at + "out", self._hidden)], False)
+        reach, rate = Reach.of(self._arch.causal, window), _rate(dropout)
 
         def attend(x: Tensor, tokens: Tokens) -> Tensor:
-            q, k, v = qkv(x, tokens.rows).unflatten(1, (-1, head_size)).split(counts, dim=1)
+            q, k, v = own.split(qkv(x, tokens.rows), head_size)
             q, k = (part.to(v.dtype) for part in (prepare(q, k, tokens.positions) if prepare else (q, k)))
             mixed = self._seams.attend(q, k, v, tokens.shards, own, reach, tokens.site(name, rate))
             return out(mixed.flatten(1), tokens.rows)
@@ -123,6 +118,7 @@ class CustomModel(Model):
         precision: Precision = "auto",
         micro_tokens: int | None = None,
         sequence_parallel: bool = True,
+        kernels: Kernels = "plain",
         seed: int = 0,
     ) -> None:
         if mesh.pp.size > 1 or mesh.ep.size > 1:
@@ -144,16 +140,15 @@ class CustomModel(Model):
             names=Names(),
         )
         stored = None if weights is None else {tensor.key: tensor for tensor in list_tensors(Path(weights))}
-        folder, self._build = (
-            ModelFolder(str(weights), Path(weights or "/dev/null"), arch, torch.float32, stored, None),
-            build,
-        )
+        folder = ModelFolder(str(weights), Path(weights or "/dev/null"), arch, torch.float32, stored, None)
+        self._build = build
         super().__init__(
             folder,
             mesh,
             precision=precision,
             micro_tokens=micro_tokens,
             sequence_parallel=sequence_parallel,
+            kernels=kernels,
             seed=seed,
         )
 

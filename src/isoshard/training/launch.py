@@ -127,8 +127,8 @@ class Launch:
     def load_model(self, mesh: Mesh, kind: type[Model] = Model) -> Model:
         options, chosen = self.options, self.prediction.choice._asdict()
         del chosen["layout"]
-        lora: dict[str, Any] = {"lora_rank": options.lora_rank, "lora_alpha": options.lora_alpha}
-        return kind(self.folder, mesh, precision=options.precision, seed=options.seed, **lora, **chosen)
+        given = ("precision", "seed", "lora_rank", "lora_alpha", "kernels")
+        return kind(self.folder, mesh, **{name: getattr(options, name) for name in given}, **chosen)
 
 
 def _rank_counts(options: ModelOptions, device: str, multiplications: int) -> list[int]:

@@ -15,6 +15,7 @@ from isoshard.data.plan import plan_step
 from isoshard.errors import InputError, RunError
 from isoshard.kernels.precision import wide
 from isoshard.kernels.random import key_of
+from isoshard.kernels.tuning import require_compiler, tuned
 from isoshard.mesh.machine import has_bf16
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.folder import ModelFolder
@@ -31,6 +32,7 @@ from isoshard.planning.search import default_micro_tokens
 from isoshard.training.bucket import Bucket
 from isoshard.training.options import (
     Init,
+    Kernels,
     Precision,
     Recompute,
     choose_recompute,
@@ -68,12 +70,14 @@ class Model:
         interleave: int = 1,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
+        kernels: Kernels = "plain",
         init: Init = "stored",
         seed: int = 0,
     ) -> None:
         recompute = choose_recompute(recompute, offload)
         for name, value, choices in (
             ("precision", precision, Precision),
+            ("kernels", kernels, Kernels),
             ("init", init, Init),
             ("recompute", recompute, Recompute),
         ):
@@ -89,12 +93,16 @@ class Model:
         if precision == "auto":
             precision = "bf16" if all(mesh.job.gather_objects(has_bf16(mesh.device))) else "fp32"
         self.precision, self._micro_tokens, self._seed = precision, micro_tokens, seed
-        self.lora = Lora.of(lora_rank, lora_alpha)
+        self.lora, self._is_tuned = Lora.of(lora_rank, lora_alpha), kernels == "tuned"
+        if self._is_tuned:
+            require_compiler(mesh.device)
         self.step = self.targets = 0
         self.aux_loss: float | None = None
         self.expert_tokens: list[list[int]] | None = None
 
-        self.seams, self._seat = choose_seams(mesh, sequence_parallel, recompute, offload, self.lora)
+        self.seams, self._seat = choose_seams(
+            mesh, sequence_parallel, recompute, offload, self.lora, precision == "fp8"
+        )
         placed = stage_layers(self._arch, mesh.pp.size, interleave if mesh.pp.size > 1 else 1)
         stages = [self._make_stage(layers) for layers in placed[mesh.pp.rank :: mesh.pp.size]]
         self.module = nn.ModuleList(stages)
@@ -126,20 +134,33 @@ class Model:
 
         A step without targets has neither. The gradient includes the balancing loss's.
         """
+        return self.start_backward(documents)()
+
+    def start_backward(self, documents: Sequence[Document]) -> Callable[[], float | None]:
+        """``backward``, without waiting for the device. Calling the result waits, and gives the loss."""
         batches = self._micro_batches(documents, key_of(self._seed, self.step))
         self.step, self.aux_loss, self.expert_tokens = self.step + 1, None, None
         self.state.clear_gradient(len(batches))
         if not self.targets:
-            return None
-        with torch.enable_grad():
-            losses = self._pipeline.train(batches, 1 / self.targets)
-        self._collect_tallies(batches)
-        return self._total(losses)
+            return lambda: None
+        with torch.enable_grad(), tuned(self._is_tuned):
+            loss = self._total(self._pipeline.train(batches, 1 / self.targets))
+        tallies = self._tallies(batches)
+
+        def read() -> float:
+            if tallies is not None:
+                table = tallies.cpu()
+                self.aux_loss = table[:, 0].sum().item() if self._arch.has_balancing_loss else None
+                self.expert_tokens = table[:, 1:].long().tolist()
+            return loss.item()
+
+        return read
 
     @torch.no_grad()
     def evaluate(self, documents: Sequence[Document]) -> float | None:
         """The mean loss over the documents' targets, without dropout, or None if there is none."""
-        total = self._total(self._pipeline.evaluate(self._micro_batches(documents, None)))
+        with tuned(self._is_tuned):
+            total = self._total(self._pipeline.evaluate(self._micro_batches(documents, None))).item()
         return total / self.targets if self.targets else None
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -185,37 +206,28 @@ class Model:
 
     def _fill(self, bucket: Bucket) -> None:
         for piece in bucket.pieces():
-            name, values = piece.name, piece.within(bucket.master)
-            initial_values(
-                values,
-                self.folder,
-                self._seed,
-                name,
-                piece.weight.fill,
-                self.state.shapes[name],
-                piece.region,
-            )
+            tensor = piece.name, piece.weight.fill, self.state.shapes[piece.name]
+            initial_values(piece.within(bucket.master), self.folder, self._seed, *tensor, piece.region)
 
     def _micro_batches(self, documents: Sequence[Document], step_key: int | None) -> list[Tokens]:
         examples, mesh = to_examples(documents, self.folder, step_key), self.mesh
-        self.targets, step = (
-            sum(example.targets for example in examples),
-            Step(step_key, sum(map(len, examples))),
-        )
+        self.targets = sum(example.targets for example in examples)
+        step = Step(step_key, sum(map(len, examples)))
         replicas = mesh.layout.peers(mesh.rank, *_DATA_AXES)
         micro_tokens = self._micro_tokens or _default_micro_tokens(mesh, step.tokens // len(replicas))
         batches = plan_step(examples, self._arch, len(replicas), micro_tokens)[replicas.index(mesh.rank)]
         return [to_tokens(batch, self._arch, self._seat, step, mesh.device) for batch in batches]
 
-    def _total(self, losses: list[Tensor]) -> float:
+    def _total(self, losses: list[Tensor]) -> Tensor:
         """A tensor axis's ranks all have its loss, so only the first counts."""
         counted = [loss.double() for loss in losses if self.mesh.tp.rank == 0]
         own = torch.stack([torch.zeros((), dtype=torch.float64, device=self.mesh.device), *counted]).sum()
-        return self.mesh.world.sum(own).wait().item()
+        return self.mesh.world.sum(own).wait()
 
-    def _collect_tallies(self, batches: list[Tokens]) -> None:
+    def _tallies(self, batches: list[Tokens]) -> Tensor | None:
+        """For each expert layer, its balancing loss and then its experts' tokens."""
         if (mixture := self._arch.mixture) is None:
-            return
+            return None
         names = self._arch.names
         rows = {f"{names.layer}.{layer}.{names.router}": row for row, layer in enumerate(mixture.layers)}
         table = torch.zeros(
@@ -224,9 +236,7 @@ class Model:
         for tokens in batches:
             for name, tally in tokens.tallies.items():
                 table[rows[name]] += tally
-        table = self.mesh.world.sum(table).wait().cpu()
-        self.aux_loss = table[:, 0].sum().item() if self._arch.has_balancing_loss else None
-        self.expert_tokens = table[:, 1:].long().tolist()
+        return self.mesh.world.sum(table).wait()
 
 
 def _default_micro_tokens(mesh: Mesh, replica_tokens: int) -> int:

@@ -1,15 +1,25 @@
 """AdamW and SGD on each rank's share of the weights, with clipping by the global norm."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from isoshard.errors import NotFiniteError
+from isoshard.kernels.precision import wide
 from isoshard.training.bucket import Bucket
 from isoshard.training.model import Model
 from isoshard.training.options import OptimizerKind, require_at_least, require_betas, require_choice
+
+_SGD: dict[str, Any] = {
+    "momentum": 0,
+    "dampening": 0,
+    "nesterov": False,
+    "maximize": False,
+    "is_first_step": False,
+}
+_ADAMW: dict[str, Any] = {"eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 class Optimizer:
@@ -44,49 +54,38 @@ class Optimizer:
         """
         if not self._state.has_gradient:
             return 0.0
-        norm = self._state.gradient_norm()
-        if not math.isfinite(norm):
+        # The device decides for itself whether to update, and the host reads the norm afterwards.
+        norm, home = self._state.gradient_norm(), self._state.home
+        scale = (self._clip / (norm + 1e-6)).clamp_(max=1) if self._clip else torch.ones_like(norm)
+        scale, is_unsound = (
+            scale.to(home, wide(self._state.dtype)),
+            (~norm.isfinite()).to(home, torch.float32),
+        )
+        self._state.update(lambda bucket: self._update(bucket, scale, is_unsound), self._state.trained)
+        if not math.isfinite(value := norm.item()):
             raise NotFiniteError(
-                f"the gradient norm is {norm}, so the weights were left alone; try a lower rate"
+                f"the gradient norm is {value}, so the weights were left alone; try a lower rate"
             )
-        scale = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
-        self._state.update(lambda bucket: self._update(bucket, scale), self._state.trained)
         self.updates += 1
-        return norm
+        return value
 
     def shares(self, bucket: Bucket) -> dict[str, Tensor]:
         """All that this rank keeps for a bucket from step to step, by kind."""
         return dict(zip(self.kinds, (bucket.master, *self._moments.get(bucket, ())), strict=True))
 
-    def _update(self, bucket: Bucket, scale: float) -> None:
-        if self._weight_decay:
-            bucket.master[: bucket.decayed].mul_(1 - self.lr * self._weight_decay)
+    def _update(self, bucket: Bucket, scale: Tensor, is_unsound: Tensor) -> None:
+        """By the kernels of ``torch.optim``'s fused optimizers, whose wrappers cost as much as a stretch."""
+        number = is_unsound.new_full((), self.updates + 1)
         for stretch in bucket.stretches():
             master = bucket.master[stretch]
-            gradient = bucket.gradient()[stretch].to(master)
+            gradient = bucket.gradient()[stretch].to(master).mul_(scale)
+            decay = self._weight_decay if stretch.start < bucket.decayed else 0.0
+            shared: dict[str, Any] = {"lr": self.lr, "weight_decay": decay, "found_inf": is_unsound}
             if self._kind == "sgd":
-                master.add_(gradient, alpha=-self.lr * scale)
+                torch._fused_sgd_([master], [gradient], [], **shared, **_SGD)
             else:
-                self._adam(
-                    master,
-                    gradient.mul_(scale) if scale < 1 else gradient,
-                    *self._moments[bucket][:, stretch],
+                mean, mean_square = self._moments[bucket][:, stretch]
+                shared["beta1"], shared["beta2"] = self._betas
+                torch._fused_adamw_(
+                    [master], [gradient], [mean], [mean_square], [], [number], **shared, **_ADAMW
                 )
-
-    def _adam(self, master: Tensor, gradient: Tensor, mean: Tensor, mean_square: Tensor) -> None:
-        adamw(
-            [master],
-            [gradient],
-            [mean],
-            [mean_square],
-            [],
-            [master.new_full((), self.updates, dtype=torch.float32)],
-            fused=True,
-            amsgrad=False,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
-            lr=self.lr,
-            weight_decay=0.0,
-            eps=1e-8,
-            maximize=False,
-        )

@@ -11,8 +11,9 @@ from isoshard.mesh.layout import MAX_RANKS
 Device = Literal["cpu", "cuda"]
 Hardware = Literal["local", "h100", "a100"]
 Init = Literal["stored", "random"]
+Kernels = Literal["plain", "tuned"]
 OptimizerKind = Literal["adamw", "sgd"]
-Precision = Literal["auto", "bf16", "fp32", "fp64"]
+Precision = Literal["auto", "bf16", "fp32", "fp64", "fp8"]
 Recompute = Literal["none", "selective", "most", "full"]
 Schedule = Literal["constant", "linear", "cosine"]
 
@@ -40,6 +41,7 @@ class ModelOptions:
     interleave: int = 1
     lora_rank: int | None = None
     lora_alpha: float | None = None
+    kernels: Kernels = "plain"
 
     def __post_init__(self) -> None:
         require_at_least("--batch-tokens", self.batch_tokens, 1)

@@ -1,4 +1,4 @@
-"""Which implementation of each seam a layout stands for, and which layouts a model can take."""
+"""Which implementation of each seam a layout stands for, and where a pipeline's layers lie."""
 
 from isoshard.data.objective import MASK_RATE
 from isoshard.mesh.axis import Axis
@@ -24,7 +24,7 @@ _EMBEDDING_SHARE = 0.02  # of a head's cost: it multiplies nothing, but its tabl
 
 
 def choose_seams(
-    mesh: Mesh, sequence_parallel: bool, recompute: Recompute, offload: bool, lora: Lora | None
+    mesh: Mesh, sequence_parallel: bool, recompute: Recompute, offload: bool, lora: Lora | None, is_fp8: bool
 ) -> tuple[Seams, Seat]:
     is_grid = mesh.layout.tp_rows is not None
     layout: TensorLayout = Tensor2D(mesh.tp, mesh.grid) if is_grid else Tensor1D(mesh.tp, sequence_parallel)
@@ -35,6 +35,7 @@ def choose_seams(
         segments=Segments(recompute, layout, offload),
         targets=Targets(mesh.context),
         lora=lora,
+        is_fp8=is_fp8,
     )
     return seams, Seat(*map(_share, (mesh.cp, mesh.grid.column, mesh.ulysses, layout.sequence)))
 

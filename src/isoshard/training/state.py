@@ -43,6 +43,7 @@ class ShardedState:
         offload: bool = False,
     ) -> None:
         self.mesh, self.dtype = mesh, dtype
+        self.home = torch.device("cpu") if offload else mesh.device  # of the masters
         units = [unit for stage in stages for unit in stage]
         owners: dict[Weight, int] = {}
         contents: dict[_Key, list[Run]] = defaultdict(list)
@@ -57,7 +58,7 @@ class ShardedState:
         axes = iter(mesh.job.axes([ranks for key in keys for ranks in (key.shards, key.replicas)]))
         # A grid's gradients stay in buffers made once. Elsewhere they take the place of freed activations.
         self.workspace = Workspace(mesh.device) if mesh.layout.tp_rows and not shard_weights else None
-        storage = Storage(dtype, torch.device("cpu") if offload else mesh.device, self.workspace)
+        storage = Storage(dtype, self.home, self.workspace)
         self.buckets = [Bucket(next(axes), next(axes), contents[key], storage) for key in keys]
         self.trained = [bucket for bucket in self.buckets if not bucket.is_frozen]
         self._gathering = Gathering(list(owners), self.buckets, storage.dtype, mesh.device)
@@ -115,12 +116,12 @@ class ShardedState:
             bucket.reduce()
         self.has_gradient = True
 
-    def gradient_norm(self) -> float:
+    def gradient_norm(self) -> Tensor:
         # Row by row, as one fp32 sum over millions of terms would lose digits.
         parts = (bucket.gradient()[stretch] for bucket in self.trained for stretch in bucket.stretches())
         rows = [torch.linalg.vector_norm(x.view(-1, ALIGNMENT), dim=1, dtype=wide(x.dtype)) for x in parts]
         squares = torch.cat([torch.zeros(1, device=self.mesh.device), *rows]).double().square_()
-        return self.mesh.world.sum(squares.sum()).wait().sqrt().item()
+        return self.mesh.world.sum(squares.sum()).wait().sqrt()
 
     def whole(self, name: str, share_of: Callable[[Bucket], Tensor]) -> Tensor:
         """A global tensor that is not frozen, put together on every rank from the owners' shares."""

@@ -130,12 +130,8 @@ class _Loop:
         self._optimizer, self._model, self._checkpoints = optimizer, optimizer.model, checkpoints
 
     def run(self, batches: Iterator[tuple[list[Document], Json]], steps: int) -> None:
-        model, mesh, every, saved_at = (
-            self._model,
-            self._model.mesh,
-            self._options.save_every,
-            time.monotonic(),
-        )
+        model, mesh = self._model, self._model.mesh
+        every, saved_at = self._options.save_every, time.monotonic()
         with ExitStack() as stack:
             if mesh.rank == 0:
                 self._folder.rewind_metrics(model.step)
@@ -180,11 +176,13 @@ class _Loop:
         }
 
     def _step(self, documents: list[Document]) -> Json:
-        model, loss = self._model, self._model.backward(documents)
+        model, read_loss = self._model, self._model.start_backward(documents)
         try:
-            if not math.isfinite(loss or 0):
-                raise NotFiniteError(f"the loss is {loss}, so the weights were left alone; try a lower rate")
-            norm = self._optimizer.step()
+            try:
+                norm = self._optimizer.step()
+            finally:  # of the two causes, the loss is the one to name
+                if not math.isfinite((loss := read_loss()) or 0):
+                    raise NotFiniteError(f"the loss is {loss}, so nothing more is saved; try a lower rate")
         except NotFiniteError as error:
             self._checkpoints.wait()  # all ranks are here, and a save in progress is of a sound step
             raise NotFiniteError(f"step {model.step}: {error}, with a new --out") from None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from isoshard.model.architecture import Architecture
-from isoshard.model.families import bert, gpt2, llama, mixtures
+from isoshard.model.families import bert, gemma3, gpt2, llama, mixtures
 from isoshard.model.settings import Settings
 
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
@@ -13,6 +13,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "qwen3": llama.qwen3,
     "mixtral": mixtures.mixtral,
     "qwen3_moe": mixtures.qwen3_moe,
+    "gemma3_text": gemma3.gemma3,
     "gpt2": gpt2.gpt2,
     "bert": bert.bert,
 }

@@ -18,14 +18,20 @@ def mistral(config: Settings) -> Architecture:
 
 
 def qwen2(config: Settings) -> Architecture:
-    return decoder(config, "Qwen2", _windows_by_layer(config), qkv_bias=True)
+    return decoder(config, "Qwen2", windows_by_layer(config), qkv_bias=True)
 
 
 def qwen3(config: Settings) -> Architecture:
-    return decoder(config, "Qwen3", _windows_by_layer(config), qk_norm=True, **attention_bias(config))
+    return decoder(config, "Qwen3", windows_by_layer(config), qk_norm=True, **attention_bias(config))
 
 
-def decoder(config: Settings, family: str, windows: tuple[int | None, ...], **fields: Any) -> Architecture:
+def decoder(
+    config: Settings,
+    family: str,
+    windows: tuple[int | None, ...],
+    rotary_of: str | None = None,
+    **fields: Any,
+) -> Architecture:
     config.require("architectures", [f"{family}ForCausalLM"])
     config.require("hidden_act", "silu", "swish")
     config.require("is_causal", True)
@@ -43,7 +49,7 @@ def decoder(config: Settings, family: str, windows: tuple[int | None, ...], **fi
         head_size=head_size,
         windows=windows,
         max_positions=config.size("max_position_embeddings"),
-        rotary=read_rotary(config, head_size),
+        rotary=read_rotary(config, head_size, rotary_of),
         norm_eps=config.get("rms_norm_eps"),
         init_std=config.get("initializer_range"),
         tied=bool(config.get("tie_word_embeddings")),
@@ -53,7 +59,7 @@ def decoder(config: Settings, family: str, windows: tuple[int | None, ...], **fi
     )
 
 
-def attention_bias(config: Settings) -> dict[str, bool]:
+def attention_bias(config: Settings) -> dict[str, Any]:
     bias = bool(config.get("attention_bias"))
     return {"qkv_bias": bias, "attention_out_bias": bias}
 
@@ -63,7 +69,7 @@ def same_window(config: Settings) -> tuple[int | None, ...]:
     return (window,) * config.size("num_hidden_layers")
 
 
-def _windows_by_layer(config: Settings) -> tuple[int | None, ...]:
+def windows_by_layer(config: Settings) -> tuple[int | None, ...]:
     # Transformers has folded these into layer_types.
     config.accept("use_sliding_window", "max_window_layers", "sliding_window", "num_hidden_layers")
     kinds = config.get("layer_types")
