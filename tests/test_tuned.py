@@ -23,8 +23,6 @@ needs_compiler = pytest.mark.skipif(shutil.which("g++") is None, reason="there i
 @needs_compiler
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_fused_gradients_match_and_new_token_counts_compile_nothing(tmp_path, family):
-    """Each function is compiled whole, so a break in a graph would raise."""
-
     def steps(mesh):
         model = isoshard.Model(make_model(tmp_path, family), mesh, precision="fp64", kernels="tuned")
         graphs = []
@@ -39,6 +37,7 @@ def test_fused_gradients_match_and_new_token_counts_compile_nothing(tmp_path, fa
     before, graphs = counters["stats"]["unique_graphs"], isoshard.run(steps, "dp=1")[0]
     assert graphs[0] > before
     assert graphs[-1] == graphs[0]
+    assert not counters["graph_break"]
 
 
 @needs_compiler
@@ -56,6 +55,7 @@ def test_fused_dropout_and_fp8_are_the_plain_ones(tmp_path):
         torch.testing.assert_close(actual, three_products(g, x, w), rtol=0, atol=0)
         graphs.add(counters["stats"]["unique_graphs"])
     assert len(graphs) == 1
+    assert not counters["graph_break"]
 
 
 def test_tuned_kernels_without_a_compiler_are_refused(tmp_path, monkeypatch):

@@ -21,8 +21,8 @@ from torch import Tensor
 from isoshard.kernels.block import Block, Reach
 from isoshard.kernels.upload import upload
 
-MIN_QUERIES, MAX_QUERIES, MAX_KEYS = 16, 128, 1024
-TILE_ELEMENTS = 1 << 19  # about what stays in a core's cache
+MIN_QUERIES, MAX_QUERIES, MAX_KEYS = 16, 256, 512
+TILE_ELEMENTS = 1 << 20  # enough to repay a product's cost per call, and few enough to stay in cache
 
 Integers = NDArray[np.int64]
 
@@ -119,7 +119,7 @@ def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
 
 
 def _stack_up(problems: list[_Problem], reach: Reach, device: torch.device) -> Iterator[list[_Problem]]:
-    budget = TILE_ELEMENTS * (torch.get_num_threads() if device.type == "cpu" else 128)
+    budget = TILE_ELEMENTS * (torch.get_num_threads() if device.type == "cpu" else 64)
     # A causal mask hides the padding of a short problem's keys; otherwise it is multiplied for nothing.
     likeness = 0.5 if reach.after == 0 else 0.75
     for group, alike in groupby(sorted(problems, reverse=True), key=lambda problem: problem.group):
@@ -143,8 +143,9 @@ def _padded(length: int) -> int:
 def _band_size(length: int, reach: Reach) -> int:
     """Thin bands waste less on a diagonal and thick ones multiply faster."""
     if reach == Reach(None, None):
-        return _padded(math.ceil(length / math.ceil(length / (2 * MAX_QUERIES))))
-    return min(max(1 << (length // 3).bit_length() - 1, MIN_QUERIES), MAX_QUERIES)
+        return _padded(math.ceil(length / math.ceil(length / MAX_QUERIES)))
+    size = min(length // 3, math.isqrt(32 * length))
+    return min(max(1 << size.bit_length() - 1, MIN_QUERIES), MAX_QUERIES)
 
 
 class _Masker:

@@ -91,13 +91,11 @@ class Tiles:
 
         grad_q, grad_k, grad_v = (x.new_empty(len(x), size, dtype=dtype) for x in (queries, keys, values))
         for stack in plan.stacks:
-            stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
             # Transposed, so that their products transpose a thin operand and not the tile.
-            key_sums, value_sums = lse.new_zeros(2, *stack_keys.mT.shape)
+            key_sums, value_sums = lse.new_zeros(2, *stack.keys.of(keys).mT.shape)
             for band in stack.bands:
                 query, grad_out, terms = band.queries.of(queries), band.queries.of(grads), _Sum()
-                for tile, survivors in self._tiles(operands, stack, band):
-                    key, value = stack_keys[: len(query), tile.keys], stack_values[: len(query), tile.keys]
+                for tile, key, value, survivors in self._tiles(operands, stack, band):
                     weights = kept.pop() if kept and _is_kept(band) else _weights(query, key, tile)
                     if survivors is None:
                         used, grad_weights = weights, batched_matmul(grad_out, value.mT)
@@ -120,16 +118,15 @@ class Tiles:
 
     def _weighted_sums(self, operands: list[Tensor], keep: bool) -> tuple[Tensor, list[Tensor]]:
         """For each query, the values by their weights and, last, minus the sum of the weights."""
-        queries, keys, values = operands[:3]
+        queries = operands[0]
         totals, kept = torch.empty_like(queries, dtype=wide(queries.dtype)), []
         for stack in self._plan.stacks:
-            stack_keys, stack_values = stack.keys.of(keys), stack.keys.of(values)
             for band in stack.bands:
                 query, terms = band.queries.of(queries), _Sum()
-                for tile, survivors in self._tiles(operands, stack, band):
-                    weights = _weights(query, stack_keys[: len(query), tile.keys], tile)
+                for tile, key, value, survivors in self._tiles(operands, stack, band):
+                    weights = _weights(query, key, tile)
                     used = weights if survivors is None else zero_dropped(weights, survivors)
-                    term = batched_matmul(used, stack_values[: len(query), tile.keys])
+                    term = batched_matmul(used, value)
                     if survivors is not None:
                         term[..., -1] = weights.sum(dim=-1).neg_()
                     terms.add(term)
@@ -151,14 +148,16 @@ class Tiles:
 
     def _tiles(
         self, operands: list[Tensor], stack: Stack, band: Band
-    ) -> Iterator[tuple[Tile, Tensor | None]]:
-        """Each tile, and which of its weights survive the dropout."""
+    ) -> Iterator[tuple[Tile, Tensor, Tensor, Tensor | None]]:
+        """Each tile, its keys and values, and which of its weights survive the dropout."""
+        keys, values = (stack.keys.of(x)[: band.queries.depth] for x in operands[1:3])
         for tile in band.tiles:
-            if not self._rate:
-                yield tile, None
-                continue
-            rows, columns = band.queries.of(operands[3]), stack.keys.of(operands[4])
-            yield tile, Mask(self._rate, rows, columns[: len(rows), tile.keys].mT).kept(operands[0].dtype)
+            survivors = None
+            if self._rate:
+                rows, columns = band.queries.of(operands[3]), stack.keys.of(operands[4])
+                survivors = Mask(self._rate, rows, columns[: len(rows), tile.keys].mT).kept(keys.dtype)
+            # PyTorch would copy a slice anyway, and far more slowly once it is transposed.
+            yield tile, keys[:, tile.keys].contiguous(), values[:, tile.keys].contiguous(), survivors
 
     def _anchor(self, queries: Tensor) -> Tensor:
         """What each query's scaled scores have been lowered by."""

@@ -60,7 +60,8 @@ def fusible(function: _Function) -> _Function:
         if key not in copies:
             # PyTorch keeps only a few compilations for one code object.
             copy = FunctionType(function.__code__.replace(), function.__globals__)
-            copies[key] = torch.compile(copy, fullgraph=True, dynamic=False)
+            # Not with fullgraph, under which a signal's handler that runs meanwhile would raise.
+            copies[key] = torch.compile(copy, dynamic=False)
         with torch.no_grad():
             return copies[key](*map(_with_open_rows, args))
 

@@ -38,5 +38,5 @@ class _Embed(torch.autograd.Function):
             return (None,) * 5
         for panel, (rows, skipped, sizes) in zip(grad.tensor_split(len(ctx.chunks)), ctx.chunks, strict=True):
             whole = ctx.exchange.enter(panel, sizes).wait()
-            ctx.table.add_rows(rows, whole.masked_fill(skipped[:, None], 0))
+            ctx.table.add_rows(rows, whole.masked_fill(skipped[:, None], 0), is_last=len(ctx.chunks) == 1)
         return (None,) * 5

@@ -69,8 +69,7 @@ class GradientSink(Protocol):
 
     def add_product(self, grad_output: Tensor, input: Tensor, products: Products) -> None: ...
 
-    def total(self) -> Tensor:
-        """The running sum, to add to in place."""
+    def add_rows(self, rows: Tensor, gradient: Tensor, is_last: bool) -> None: ...
 
 
 class Weight(nn.Module):
@@ -109,11 +108,10 @@ class Weight(nn.Module):
         elif self.sinks:
             self.add_gradient(products.by_weight(grad_output, input))
 
-    def add_rows(self, rows: Tensor, gradient: Tensor) -> None:
-        """Add the gradient that comes from ``look_up(rows)``."""
+    def add_rows(self, rows: Tensor, gradient: Tensor, is_last: bool = True) -> None:
+        """Add the gradient that comes from ``look_up(rows)``. Unless more follow, the sum may be rounded."""
         for sink in self.sinks:
-            total = sink.total()
-            total.index_add_(0, rows, gradient.to(total.dtype))
+            sink.add_rows(rows, gradient, is_last)
 
 
 class _Use(torch.autograd.Function):

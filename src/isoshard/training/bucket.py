@@ -24,7 +24,7 @@ from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.weights import Box, Region, Weight
 
 ALIGNMENT = 256  # elements; every weight and every share starts on a multiple
-_STRETCH = 1 << 18  # elements
+_STRETCH = 1 << 17  # elements
 
 
 class Storage(NamedTuple):
@@ -67,19 +67,29 @@ class Slot:
 
     def add(self, gradient: Tensor) -> None:
         if self.written:
-            add_widened_(self.total(), gradient)
+            add_widened_(self._claim(self.bucket.master.dtype), gradient)
         else:
             self._claim(gradient.dtype).copy_(gradient)
 
     def add_product(self, grad_output: Tensor, input: Tensor, products: Products) -> None:
         if self.written:
-            products.add_by_weight(self.total(), grad_output, input)
+            products.add_by_weight(self._claim(self.bucket.master.dtype), grad_output, input)
         else:
             products.by_weight(grad_output, input, self._claim(input.dtype))
 
-    def total(self) -> Tensor:
-        was_written, total = self.written, self._claim(self.bucket.master.dtype)
-        return total if was_written else total.zero_()
+    def add_rows(self, rows: Tensor, gradient: Tensor, is_last: bool) -> None:
+        was_written, exact = self.written, self.bucket.master.dtype
+        total = self._claim(gradient.dtype if is_last else exact)
+        total = total if was_written else total.zero_()
+        if total.dtype is exact:
+            total.index_add_(0, rows, gradient.to(exact))
+            return
+        # Only the rows in question are widened. Repeats of one are summed in the place of any of them.
+        places = rows.new_empty(len(total)).scatter_(0, rows, torch.arange(len(rows), device=rows.device))[
+            rows
+        ]
+        sums = total.index_select(0, rows).to(exact).index_add_(0, places, gradient.to(exact))
+        total.index_copy_(0, rows, sums.index_select(0, places).to(total.dtype))
 
     def _claim(self, dtype: torch.dtype) -> Tensor:
         self.written = True
@@ -196,9 +206,14 @@ class Bucket:
         edges = {*range(0, len(self.master), step), self.decayed, len(self.master)}
         return [slice(*pair) for pair in pairwise(sorted(edges))]
 
+    def round(self, stretch: slice = slice(None)) -> None:
+        """Bring this rank's share of the values up to date with the masters."""
+        if self.master is not self._share:
+            self._share[stretch] = self.master[stretch]
+
     def publish(self) -> Pending:
-        """Start bringing every holder's ``values`` up to date with the masters."""
-        return self._replicas.gather(self._share.copy_(self.master), self._share_sizes, out=self._part)
+        """Start bringing every other holder's up to date with that."""
+        return self._replicas.gather(self._share, self._share_sizes, out=self._part)
 
     def pieces(self) -> Iterator[Piece]:
         share = len(self.master)

@@ -96,6 +96,7 @@ class Checkpoints:
             for kind, share in self._optimizer.shares(bucket).items():
                 for piece in bucket.pieces():
                     checkpoint.read(kind, piece.name, piece.region, piece.within(share))
+            bucket.round()
 
         self._model.state.update(load, self._model.state.trained)
         self._model.step, self._optimizer.updates, self._is_ours = checkpoint.step, checkpoint.updates, True

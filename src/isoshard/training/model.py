@@ -208,6 +208,7 @@ class Model:
         for piece in bucket.pieces():
             tensor = piece.name, piece.weight.fill, self.state.shapes[piece.name]
             initial_values(piece.within(bucket.master), self.folder, self._seed, *tensor, piece.region)
+        bucket.round()
 
     def _micro_batches(self, documents: Sequence[Document], step_key: int | None) -> list[Tokens]:
         examples, mesh = to_examples(documents, self.folder, step_key), self.mesh

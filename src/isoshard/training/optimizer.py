@@ -89,3 +89,4 @@ class Optimizer:
                 torch._fused_adamw_(
                     [master], [gradient], [mean], [mean_square], [], [number], **shared, **_ADAMW
                 )
+            bucket.round(stretch)  # while it is in the cache

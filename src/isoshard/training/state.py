@@ -86,7 +86,7 @@ class ShardedState:
 
     @torch.no_grad()
     def update(self, change: Callable[[Bucket], None], buckets: Sequence[Bucket]) -> None:
-        """Let ``change`` rewrite the masters of ``buckets``, and bring all ranks' weights up to date."""
+        """Let ``change`` rewrite and round the masters of ``buckets``, and tell all their holders."""
         self._gathering.release_all()
         sending = []
         for bucket in buckets:
