@@ -14,9 +14,18 @@ _KEPT_KEYS = 512
 
 def memory_parts(case: Case, is_gpu: bool) -> dict[str, float]:
     """In bytes. A GPU's leave out what waits on the host."""
-    return max(
-        (_of_stage(case, stage, is_gpu) for stage in case.stages), key=lambda parts: sum(parts.values())
-    )
+    stages = _as_placed(case) if is_gpu else case.stages
+    return max((_of_stage(case, stage, is_gpu) for stage in stages), key=lambda parts: sum(parts.values()))
+
+
+def _as_placed(case: Case) -> list[Stage]:
+    """Layers that do not divide never go to a pipeline's first rank, which also has the embedding."""
+    if case.layout.pp < 3:
+        return case.stages
+    first, last = case.stages
+    fewer = (case.arch.layers - last.layers) // (case.layout.pp - 1)
+    waiting = first.in_flight - (first.in_flight >= case.layout.pp)
+    return [first._replace(layers=fewer), Stage(first.layers, False, False, waiting), last]
 
 
 def _of_stage(case: Case, stage: Stage, is_gpu: bool) -> dict[str, float]:
@@ -112,6 +121,8 @@ def _working(case: Case, stage: Stage, is_gpu: bool) -> float:
     logits = tokens * case.rows * work.target_share * arch.vocabulary / case.layout.tp * stage.predicts
     chunk = min(logits, CHUNK_LOGITS * scale)
     table = case.table_weights * (stage.embeds or stage.predicts) * (work.is_training and not work.lora_rank)
+    if is_gpu and not stage.predicts and case.shards == 1 and case.micro_batches > 1:
+        table = 0  # an embedding adds its rows straight to the running sum
     table_bytes = work.wide + work.narrow * (1 + (logits > chunk))
     loss = chunk * work.narrow + table * table_bytes + 4 * case.hidden_values * work.wide
     return max(layer, loss) + (not is_gpu) * min(layer, loss) / 2  # in a heap, one half fits the other's gaps
