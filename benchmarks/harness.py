@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -30,7 +32,8 @@ def launch(contender: str, worker: str, *arguments: str) -> list[dict]:
     return reports
 
 
-def table(title: str, header: list[str], rows: list[list[str]]) -> None:
+def table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
+    """Rows that a generator makes are printed as they come."""
     print(f"\n{title}\n")
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -5,46 +5,73 @@ All use SDPA and fused AdamW, keep fp32 master weights, and take the mean loss o
 
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 @contextmanager
-def training_step(contender: str, model_name: str, precision: str, lr: float):
-    name, _, variant = contender.partition(", ")
-    is_masked = AutoConfig.from_pretrained(model_name).model_type == "bert"
-    model = (AutoModelForMaskedLM if is_masked else AutoModelForCausalLM).from_pretrained(
-        model_name, dtype=torch.float32, attn_implementation="eager" if variant == "eager" else "sdpa"
-    )
+def training_step(
+    contender: str,
+    model_name: str,
+    precision: str,
+    lr: float,
+    device: str = "cpu",
+    init: str = "stored",
+    micro_tokens: int | None = None,
+    lora_rank: int | None = None,
+):
+    """The arguments that ``isoshard.Model`` also has mean the same, but ``micro_tokens`` counts padding."""
+    name, *variants = contender.split(", ")
+    config = AutoConfig.from_pretrained(model_name)
+    is_masked = config.model_type == "bert"
+    kind = AutoModelForMaskedLM if is_masked else AutoModelForCausalLM
+    settings = {
+        "dtype": torch.bfloat16 if lora_rank and precision == "bf16" else torch.float32,
+        "attn_implementation": "eager" if "eager" in variants else "sdpa",
+    }
+    if init == "stored":
+        model = kind.from_pretrained(model_name, **settings).to(device)
+    else:
+        with torch.device(device):
+            model = kind.from_config(config, **settings)
     model.config.use_cache = False
-    if variant == "looped":
+    if lora_rank:
+        _add_adapters(model, lora_rank)
+    if "looped" in variants:
         model.set_experts_implementation("eager")
-    if variant == "checkpointed":
+    if "checkpointed" in variants:
         model.gradient_checkpointing_enable()
+    if "compiled by layer" in variants:
+        _compile_by_layer(model)
     if name != "one process" and name not in _DEEPSPEED:
         dist.init_process_group("gloo")
     peer = _PEERS[name](model.train(), precision == "bf16", lr)
-    forward = torch.compile(peer.model) if variant == "compiled" else peer.model
+    forward = torch.compile(peer.model) if "compiled" in variants else peer.model
 
     def step(documents):
-        targets = sum(label != -100 for _, labels in documents for label in labels[not is_masked :])
+        targets = sum(
+            int((np.asarray(labels)[int(not is_masked) :] != -100).sum()) for _, labels in documents
+        )
         mine = documents
         if (
             peer.replicas > 1 and name != "Ulysses"
         ):  # neighbours in length go to different ranks, which evens the work
             mine = sorted(documents, key=lambda document: len(document[0]))[dist.get_rank() :: peer.replicas]
-        batches, total = (
-            [[document] for document in mine] if variant == "unpadded" else [mine],
-            torch.zeros(()),
+        batches = (
+            [[document] for document in mine] if "unpadded" in variants else _batches(mine, micro_tokens)
         )
+        total = torch.zeros((), device=device)
         for batch in batches:
             # Padding on the right needs no mask under causal attention, so SDPA keeps its fast path.
             ids = pad_sequence([torch.tensor(ids) for ids, _ in batch], True)
             labels = pad_sequence([torch.tensor(labels) for _, labels in batch], True, -100)
+            ids, labels = (x.to(device, non_blocking=True) for x in (ids, labels))
             with nullcontext() if batch is batches[-1] else peer.accumulating():
-                with torch.autocast("cpu", torch.bfloat16, enabled=peer.autocast):
+                with torch.autocast(device, torch.bfloat16, enabled=peer.autocast):
                     if is_masked:
                         loss = forward(input_ids=ids, labels=labels).loss * (labels != -100).sum() / targets
                     else:
@@ -66,6 +93,46 @@ def training_step(contender: str, model_name: str, precision: str, lr: float):
         dist.destroy_process_group()
 
 
+def _batches(documents, micro_tokens: int | None):
+    """Documents of like length go together, which leaves little padding."""
+    if micro_tokens is None:
+        return [documents]
+    batches = []
+    for document in sorted(documents, key=lambda document: -len(document[0])):
+        if not batches or (len(batches[-1]) + 1) * len(batches[-1][0][0]) > micro_tokens:
+            batches.append([])
+        batches[-1].append(document)
+    return batches
+
+
+def _compile_by_layer(model) -> None:
+    """PyTorch's regional compilation: the layers share one graph, so it starts far sooner."""
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.compile()
+    model.loss_function = torch.compile(model.loss_function)
+
+
+class _Adapted(torch.nn.Module):
+    def __init__(self, base: torch.nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base
+        self.down = torch.nn.Linear(base.in_features, rank, bias=False, device=base.weight.device)
+        self.up = torch.nn.Linear(rank, base.out_features, bias=False, device=base.weight.device)
+        torch.nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def _add_adapters(model, rank: int) -> None:
+    """On every projection but the head, in fp32, with alpha equal to the rank."""
+    for parent in list(model.requires_grad_(False).base_model.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, torch.nn.Linear):
+                setattr(parent, name, _Adapted(child, rank))
+
+
 def _own_half(ids, labels):
     """Labels are shifted before the cut, as DeepSpeed's data loader does."""
     shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
@@ -82,7 +149,8 @@ class OneProcess:
         self.parallelize()
         kinds = {}
         for parameter in self.model.parameters():  # fused kernels cannot mix DTensors with plain ones
-            kinds.setdefault(type(parameter), []).append(parameter)
+            if parameter.requires_grad:
+                kinds.setdefault(type(parameter), []).append(parameter)
         self.groups = list(kinds.values())
         self.optimizer = torch.optim.AdamW(
             [{"params": g} for g in self.groups], lr, weight_decay=0, fused=True

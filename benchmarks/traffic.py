@@ -42,35 +42,14 @@ def count(options: argparse.Namespace) -> None:
 
 def _mean_sent(folder: str, text: str, tokens: int) -> float:
     """With sizes that divide, all ranks send as much, so the first stands for them."""
-    import torch
+    from lone import lone_mesh
 
-    import isoshard
-    from isoshard.mesh.job import Job
     from isoshard.mesh.layout import Layout
     from isoshard.tools.bench import LayersAlone, random_documents
 
-    class Silent:
-        def __getattr__(self, _):
-            return lambda *_: ()
-
-    class LoneRank(Job):
-        def gather_objects(self, value):
-            return [value]
-
-        def axes(self, wanted):
-            return [
-                isoshard.Axis(
-                    0, len(ranks), ranks, self.device, None, Silent() if ranks[1:] else None, self.log
-                )
-                for ranks in wanted
-            ]
-
-    layout, job = Layout.parse(text), LoneRank(torch.device("meta"))
-    job.size = layout.ranks
-    model = LayersAlone(
-        folder, isoshard.Mesh(layout, job), precision="bf16", init="random", micro_tokens=tokens
-    )
+    mesh = lone_mesh(Layout.parse(text), "meta", fills=False)
+    model = LayersAlone(folder, mesh, precision="bf16", init="random", micro_tokens=tokens)
     (batch,) = model._micro_batches(random_documents(model.folder.architecture, tokens // 512, 512, 0), 0)
-    before = job.log.sent
+    before = mesh.job.log.sent
     model._pipeline.train([batch], 1.0)
-    return job.log.sent - before
+    return mesh.job.log.sent - before

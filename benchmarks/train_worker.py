@@ -8,23 +8,38 @@ import time
 from pathlib import Path
 
 LEARNING_RATE = 2e-5
+_SHORTHANDS = {"tuned": "kernels=tuned", "fp8": "precision=fp8"}
+
+
+def parse_contender(contender: str) -> tuple[str, dict]:
+    """The layout and ``Model``'s options in a name such as "isoshard dp=2, tuned, lora_rank=8, offload"."""
+    name, *variants = contender.split(", ")
+    options = {}
+    for variant in variants:
+        key, _, value = _SHORTHANDS.get(variant, variant).partition("=")
+        options[key] = int(value) if value.isdigit() else value or True
+    return name.split()[1], options
+
+
+def timed(step, steps):
+    """Each step's seconds and loss. A step must return only once its device has done."""
+    for documents in steps:
+        started = time.perf_counter()
+        loss = step(documents)
+        yield time.perf_counter() - started, loss
 
 
 def time_steps(step, job, result: Path) -> None:
-    seconds, losses = [], []
-    for documents in job["steps"]:
-        started = time.perf_counter()
-        losses.append(step(documents))
-        seconds.append(time.perf_counter() - started)
+    seconds, losses = zip(*timed(step, job["steps"]), strict=True)
     peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     report = {"seconds": seconds, "loss": losses[-1], "peak_gib": peak_gib}
     (result / f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(report))
 
 
-def isoshard_rank(mesh, folder, job, result: Path) -> None:
+def isoshard_step(mesh, folder, options: dict):
     import isoshard
 
-    model = isoshard.Model(folder, mesh, precision=job["precision"], **job.get("options", {}))
+    model = isoshard.Model(folder, mesh, **options)
     optimizer = isoshard.Optimizer(model, lr=LEARNING_RATE)
 
     def step(documents):
@@ -32,7 +47,12 @@ def isoshard_rank(mesh, folder, job, result: Path) -> None:
         optimizer.step()
         return loss
 
-    time_steps(step, job, result)
+    return step
+
+
+def isoshard_rank(mesh, folder, job, options: dict, result: Path) -> None:
+    options = {"precision": job["precision"]} | job.get("options", {}) | options
+    time_steps(isoshard_step(mesh, folder, options), job, result)
 
 
 def main(contender: str, job_file: str, result: str) -> None:
@@ -42,7 +62,8 @@ def main(contender: str, job_file: str, result: str) -> None:
         from isoshard.model.folder import ModelFolder
 
         folder = ModelFolder.open(job["model"])  # before the ranks start, as `isoshard train` does
-        isoshard.run(isoshard_rank, contender.split()[1], folder, job, Path(result), device="cpu")
+        layout, options = parse_contender(contender)
+        isoshard.run(isoshard_rank, layout, folder, job, options, Path(result), device="cpu")
     else:
         import peers
 

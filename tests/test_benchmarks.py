@@ -1,0 +1,37 @@
+"""The GPU's benchmark without a GPU, and the plan's memory against the bytes that it counts."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from isoshard.mesh.layout import Layout
+from isoshard.planning.case import Case, Choice, Work
+from isoshard.planning.memory import memory_parts
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.mark.parametrize(
+    ("layout", "layers", "recompute"),
+    [("fsdp=64", 4, "most"), ("tp=2,cp=2,dp=16", 4, "none"), ("pp=4,dp=16", 32, "none")],
+)
+def test_a_gpus_memory_is_predicted_within_a_tenth(monkeypatch, layout, layers, recompute):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from gpu_memory import fullest_ranks, peak_bytes, shortened
+    from gpu_shapes import LLAMA_8B, opened
+
+    folder = opened(LLAMA_8B | {"num_hidden_layers": layers})
+    choice = Choice(Layout.parse(layout), 8192, recompute)
+    work = shortened(Work(folder.architecture, 512, 8192, "bf16"), choice)
+    peaks = [next(peak_bytes(folder, work, choice, rank, "meta")) for rank in fullest_ranks(choice.layout)]
+    assert sum(memory_parts(Case(work, choice), True).values()) == pytest.approx(max(peaks), rel=0.1)
+
+
+def test_the_gpus_benchmark_runs_on_a_cpu():
+    options = ["--device", "cpu", "--scale", "tiny", "--only", "^one process$|dp=1$|8B tp"]
+    command = [sys.executable, BENCHMARKS / "gpu.py", "E", "memory", *options]
+    printed = subprocess.check_output(command, text=True)
+    assert "failed" not in printed
+    assert all(f"\n| {row}" in printed for row in ("Transformers", "isoshard dp=1", "Llama-3 8B"))
