@@ -1,6 +1,5 @@
 """I: each rank of a ring computes its attention in turn, on one device and without transfers."""
 
-from contextlib import nullcontext
 from statistics import mean, median
 
 import torch
@@ -9,6 +8,7 @@ from harness import table
 from lone import lone_mesh
 from train_worker import timed
 
+from isoshard.kernels.tuning import tuned
 from isoshard.mesh.layout import Layout
 from isoshard.parallel.attention import Heads
 from isoshard.parallel.ring import Ring
@@ -42,9 +42,7 @@ def _rows(runner, tokens: int):
 
 
 def _time(arch, packings: list[list[int]], is_tuned: bool, device: str):
-    if is_tuned:
-        from isoshard.kernels.tuning import tuned
-    with tuned(True) if is_tuned else nullcontext():
+    with tuned(is_tuned):
         for lengths in packings:
             slowest = max(_seconds(arch, lengths, RANKS, rank, device) for rank in range(RANKS))
             yield _seconds(arch, lengths, 1, 0, device), slowest

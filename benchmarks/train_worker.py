@@ -43,9 +43,9 @@ def isoshard_step(mesh, folder, options: dict):
     optimizer = isoshard.Optimizer(model, lr=LEARNING_RATE)
 
     def step(documents):
-        loss = model.backward([isoshard.Document(*document) for document in documents])
+        read_loss = model.start_backward([isoshard.Document(*document) for document in documents])
         optimizer.step()
-        return loss
+        return read_loss()
 
     return step
 

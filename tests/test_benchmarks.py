@@ -14,17 +14,22 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
 @pytest.mark.parametrize(
-    ("layout", "layers", "recompute"),
-    [("fsdp=64", 4, "most"), ("tp=2,cp=2,dp=16", 4, "none"), ("pp=4,dp=16", 32, "none")],
+    ("layout", "layers", "recompute", "documents"),
+    [
+        ("fsdp=64", 4, "most", 512),
+        ("tp=2,cp=2,dp=16", 4, "none", 512),
+        ("pp=4,dp=16", 32, "none", 512),
+        ("dp=64", 32, "full", 64),
+    ],
 )
-def test_a_gpus_memory_is_predicted_within_a_tenth(monkeypatch, layout, layers, recompute):
+def test_a_gpus_memory_is_predicted_within_a_tenth(monkeypatch, layout, layers, recompute, documents):
     monkeypatch.syspath_prepend(BENCHMARKS)
     from gpu_memory import fullest_ranks, peak_bytes, shortened
     from gpu_shapes import LLAMA_8B, opened
 
     folder = opened(LLAMA_8B | {"num_hidden_layers": layers})
     choice = Choice(Layout.parse(layout), 8192, recompute)
-    work = shortened(Work(folder.architecture, 512, 8192, "bf16"), choice)
+    work = shortened(Work(folder.architecture, documents, 8192, "bf16"), choice)
     peaks = [next(peak_bytes(folder, work, choice, rank, "meta")) for rank in fullest_ranks(choice.layout)]
     assert sum(memory_parts(Case(work, choice), True).values()) == pytest.approx(max(peaks), rel=0.1)
 

@@ -14,12 +14,14 @@ from torch.nn.functional import pad
 from isoshard.kernels.precision import wide
 from isoshard.kernels.products import add_matmul_, matmul
 from isoshard.kernels.softmax import LOG2_E, exponentiate_
+from isoshard.kernels.tuning import is_tuned
 from isoshard.mesh.axis import Axis
 from isoshard.parallel.tokens import Tokens
 from isoshard.parallel.vocabulary import Exchange, in_chunks, own_ids
 from isoshard.parallel.weights import Weight
 
-CHUNK_LOGITS = 1 << 25  # on a CPU; a GPU needs larger products and takes four times as many
+# On a CPU. A GPU needs larger products and takes 4 times as many, or fused, with no fp32 copy, 12 times.
+CHUNK_LOGITS = 1 << 25
 _ROW_MULTIPLE = 8  # a document of 512 tokens has 511 targets, and products block such counts badly
 _SMALLEST_FACTOR = 2.0**-100  # counts for nothing, yet can be divided by
 
@@ -45,7 +47,9 @@ class _CrossEntropy(torch.autograd.Function):
         needs_grad: bool,
     ) -> Tensor:
         vocabulary, targets = own_ids(head, exchange.axis), tokens.target_ids
-        rows_allowed = max(1, CHUNK_LOGITS * (1 if x.is_cpu else 4) // len(vocabulary.spans[0]))
+        rows_allowed = max(
+            1, CHUNK_LOGITS * (1 if x.is_cpu else 12 if is_tuned() else 4) // len(vocabulary.spans[0])
+        )
         count = max(exchange.panels, math.ceil(len(targets) / rows_allowed))
         chunks = in_chunks(targets, tokens.target_sizes, count)
         logits = x.new_empty(len(chunks[0][0]) + _ROW_MULTIPLE, len(value))  # one for all chunks

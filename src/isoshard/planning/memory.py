@@ -14,8 +14,8 @@ _KEPT_KEYS = 512
 
 def memory_parts(case: Case, is_gpu: bool) -> dict[str, float]:
     """In bytes. A GPU's leave out what waits on the host."""
-    stages = _as_placed(case) if is_gpu else case.stages
-    return max((_of_stage(case, stage, is_gpu) for stage in stages), key=lambda parts: sum(parts.values()))
+    stages = (_of_stage(case, stage, is_gpu) for stage in _as_placed(case))
+    return max(stages, key=lambda parts: sum(parts.values()))
 
 
 def _as_placed(case: Case) -> list[Stage]:
@@ -84,7 +84,7 @@ def _layer_values(case: Case, mode: str, is_gpu: bool) -> float:
     values = (
         attended
         + tokens * (case.qkv_width + (1 + arch.is_gated) * case.units)
-        + hidden * (1 + arch.post_norm)
+        + hidden * (1 + arch.post_norm + 2 * bool(arch.names.mlp_out_norm))
     )
     values += tokens * arch.qk_norm * (case.qkv_width - case.kv_heads * arch.head_size)
     values += hidden * 2 * (work.mlp_rows - 1 + 2 * work.expert_share)

@@ -180,6 +180,9 @@ class Bucket:
         self._scattering = self._shards.scatter_sum(self._take_terms(), self._part_sizes, self.master.dtype)
 
     def settle(self) -> None:
+        """Wait for the sums that have begun, which frees their terms."""
+        if self._reduced is not None:
+            self._reduced.wait()
         if self._scattering is not None:
             part, self._scattering = self._scattering.wait(), None
             self._part_sum = part if self._part_sum is None else self._part_sum.add_(part)

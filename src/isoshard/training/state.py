@@ -145,11 +145,13 @@ class ShardedState:
             out.register_hook(before_backward)
 
     def _end_unit(self, following: nn.Module | None) -> None:
-        """Sums over shards are awaited a unit later: they overlap with its work, but do not pile up."""
+        """Sums are awaited a unit later: they overlap with its work, and their terms do not pile up."""
         ended, self._in_backward = self._in_backward, following
-        for bucket, is_whole in self._leaving:
-            bucket.reduce() if is_whole else bucket.settle()
-        self._leaving = []
+        leaving, self._leaving = self._leaving, []
+        for bucket, is_whole in leaving:
+            bucket.settle()
+            if is_whole:
+                self._reduce(bucket)
         for bucket in self._owned[ended] if ended else ():
             # The other end of the pipeline is still waiting for this rank's gradients.
             is_whole = self._is_last_pass and bucket not in self._at_both_ends
@@ -157,7 +159,11 @@ class ShardedState:
                 bucket.scatter()
                 self._leaving.append((bucket, is_whole))
             elif is_whole:
-                bucket.reduce()
+                self._reduce(bucket)
+
+    def _reduce(self, bucket: Bucket) -> None:
+        bucket.reduce()
+        self._leaving.append((bucket, False))
 
 
 def _runs(weight: Weight) -> Iterator[Run]:
