@@ -14,7 +14,7 @@ from isoshard.mesh.machine import peak_memory_mib
 from isoshard.planning.case import Case, Choice, Work
 from isoshard.planning.hardware import preset
 from isoshard.planning.search import Given, best_for, predict, ranked
-from isoshard.tools.bench import random_documents
+from isoshard.tools.stand_ins import random_documents
 from isoshard.training.launch import as_arguments
 
 DEVICES, DOCUMENTS, LENGTH = 64, 512, 8192

@@ -57,9 +57,8 @@ def training_step(
             int((np.asarray(labels)[int(not is_masked) :] != -100).sum()) for _, labels in documents
         )
         mine = documents
-        if (
-            peer.replicas > 1 and name != "Ulysses"
-        ):  # neighbours in length go to different ranks, which evens the work
+        if peer.replicas > 1 and name != "Ulysses":
+            # Neighbours in length go to different ranks, which evens the work.
             mine = sorted(documents, key=lambda document: len(document[0]))[dist.get_rank() :: peer.replicas]
         batches = (
             [[document] for document in mine] if "unpadded" in variants else _batches(mine, micro_tokens)

@@ -45,7 +45,7 @@ def _mean_sent(folder: str, text: str, tokens: int) -> float:
     from lone import lone_mesh
 
     from isoshard.mesh.layout import Layout
-    from isoshard.tools.bench import LayersAlone, random_documents
+    from isoshard.tools.stand_ins import LayersAlone, random_documents
 
     mesh = lone_mesh(Layout.parse(text), "meta", fills=False)
     model = LayersAlone(folder, mesh, precision="bf16", init="random", micro_tokens=tokens)

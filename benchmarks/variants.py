@@ -103,7 +103,8 @@ def compare(name: str, options: argparse.Namespace) -> None:
 def _take_turns(mesh, comparison, folders, steps):
     import isoshard
     from isoshard.mesh.layout import Layout
-    from isoshard.tools.bench import Stopwatch, random_documents
+    from isoshard.tools.bench import Stopwatch
+    from isoshard.tools.stand_ins import random_documents
 
     trainers = []
     for variant, folder in zip(comparison.variants, folders, strict=True):

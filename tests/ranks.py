@@ -12,7 +12,8 @@ import torch.distributed as dist
 import isoshard
 from isoshard.mesh.machine import allocated_bytes
 from isoshard.mesh.transport import GroupTransport
-from isoshard.tools.bench import LayersAlone, Stopwatch
+from isoshard.tools.bench import Stopwatch
+from isoshard.tools.stand_ins import LayersAlone
 
 needs_allocator_counts = pytest.mark.skipif(
     allocated_bytes(torch.device("cpu")) is None, reason="the C library does not count what is allocated"

@@ -14,7 +14,7 @@ from isoshard.mesh.layout import Layout
 from isoshard.planning import hardware
 from isoshard.planning.case import Case, Choice, Work
 from isoshard.planning.traffic import traffic
-from isoshard.tools.bench import random_documents
+from isoshard.tools.stand_ins import random_documents
 
 LLAMA_70B = {
     "model_type": "llama",

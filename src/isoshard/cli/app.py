@@ -120,9 +120,9 @@ def evaluate(
 ) -> None:
     """Measure loss and perplexity, weighted by targets."""
     common = _pick(ModelOptions, locals())
-    from isoshard.training import runs
+    from isoshard.training import evaluation
 
-    result = runs.evaluate(common, data, Terminal())
+    result = evaluation.evaluate(common, data, Terminal())
     text = f"loss {result.loss:.6f}  perplexity {result.perplexity:.4f}  targets {result.targets:,}"
     _print_once(json.dumps(asdict(result)) if as_json else text)
 

@@ -18,7 +18,7 @@ from isoshard.data.objective import possible_targets
 from isoshard.data.rows import data_files, file_kind, read_rows
 from isoshard.data.windows import Window
 from isoshard.errors import InputError
-from isoshard.model.export import commit, writing
+from isoshard.files import commit, writing
 from isoshard.model.folder import ModelFolder
 
 DEFAULT_PIECE = 2048

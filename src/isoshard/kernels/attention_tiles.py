@@ -26,7 +26,7 @@ from isoshard.kernels.products import batched_matmul
 from isoshard.kernels.softmax import LOG2_E
 
 _EXTRA = 2  # features; two bf16 numbers hold a shift to 16 bits
-_KEPT_KEYS = 512  # weights this near a document's start are kept for backward: bounded memory for speed
+KEPT_KEYS = 512  # weights this near a document's start are kept for backward: bounded memory for speed
 _SUMS_ALLOWED = 2.0**-8, 2.0**20  # beyond these, the scores that matter are too far from 0 for bf16
 
 
@@ -165,7 +165,7 @@ class Tiles:
 
 
 def _is_kept(band: Band) -> bool:
-    return band.tiles[0].keys.stop <= _KEPT_KEYS
+    return band.tiles[0].keys.stop <= KEPT_KEYS
 
 
 def _weights(query: Tensor, key: Tensor, tile: Tile) -> Tensor:

@@ -1,10 +1,12 @@
-"""Sums in at least fp32."""
+"""The precisions, and sums in at least fp32."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+# What each precision holds its activations in.
+PRECISIONS = {"fp8": torch.bfloat16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 CACHED_ELEMENTS = 1 << 17  # of fp32, about half of a core's cache
 
 

@@ -1,25 +1,20 @@
-"""Writing folders that appear whole or not at all, and safetensors files one tensor at a time."""
+"""Writing safetensors files, one tensor at a time."""
 
 import hashlib
 import json
 import math
 import os
-import re
-import shutil
-import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from isoshard.errors import RunError
 from isoshard.model.folder import DTYPES, WEIGHTS, WEIGHTS_INDEX
 
 FILE_BYTES = 5 * 10**9
-_WEIGHT_FILES = re.compile(r"model\.safetensors(\.index\.json)?|model-\d{5}-of-\d{5}\.safetensors")
+WEIGHT_FILES = r"model\.safetensors(\.index\.json)?|model-\d{5}-of-\d{5}\.safetensors"
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -30,60 +25,6 @@ class Entry(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """The error of a full disk names no file by itself."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-@contextmanager
-def appearing_whole(out: Path) -> Iterator[Path]:
-    """A folder to fill, which then becomes ``out``. Of an earlier ``out``, only others' files are kept."""
-    partial = scratch_path(out)
-    try:
-        with writing(out):
-            partial.mkdir(parents=True)
-            yield partial
-            for extra in out.iterdir() if out.exists() else ():
-                if (partial / extra.name).exists() or _WEIGHT_FILES.fullmatch(extra.name):
-                    continue
-                if extra.is_dir() and not extra.is_symlink():
-                    shutil.copytree(extra, partial / extra.name, symlinks=True)
-                else:
-                    shutil.copy2(extra, partial / extra.name, follow_symlinks=False)
-            commit(partial, out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def scratch_path(path: Path, unique: str | None = None) -> Path:
-    return path.with_name(f".{path.name}-{unique or uuid.uuid4().hex[:8]}.partial")
-
-
-def commit(partial: Path, out: Path) -> None:
-    """Put a file or folder in its place once it is on the disk, and only then let the old one go."""
-    for path in (*partial.rglob("*"), partial):
-        if not path.is_symlink():
-            sync(path)
-    old = scratch_path(out)
-    if out.is_dir() and any(out.iterdir()):
-        out.rename(old)
-    partial.replace(out)
-    sync(out.parent)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_weights(folder: Path, entries: Mapping[str, Entry], tensor_of: Callable[[str], Tensor]) -> None:

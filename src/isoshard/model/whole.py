@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isoshard.model.export import Entry, appearing_whole, write_safetensors, write_weights
+from isoshard.files import appearing_whole
+from isoshard.model.export import WEIGHT_FILES, Entry, write_safetensors, write_weights
 from isoshard.model.folder import ModelFolder
 from isoshard.model.initial import initial_values
 from isoshard.parallel.lora import DOWN, UP, Lora, is_adapter
@@ -65,7 +66,7 @@ class WholeModel:
             )
             for name, shape in shapes.items()
         }
-        with appearing_whole(out) as folder:
+        with appearing_whole(out, outdated=WEIGHT_FILES) as folder:
             self.source.copy_description(folder)
             write_weights(folder, entries, self.tensor)
 

@@ -18,7 +18,7 @@ from isoshard.kernels.block import Reach
 from isoshard.kernels.upload import upload
 from isoshard.mesh.layout import even_sizes
 
-_TOLERANCE = 1.03  # the busiest rank's tokens, and its attention work, over the mean
+TOLERANCE = 1.03  # the busiest rank's tokens, and its attention work, over the mean
 
 
 class Piece(NamedTuple):
@@ -111,7 +111,7 @@ def _deal_whole(
         tokens, pairs = tokens + lengths[document] / all_tokens, pairs + work[document] / all_work
         heapq.heapreplace(loads, (tokens + pairs, owners[document], tokens, pairs))
     shares = np.array(loads)[:, 2:]
-    return owners if (shares.max(axis=0) - shares.mean(axis=0)).max() * ranks <= _TOLERANCE - 1 else None
+    return owners if (shares.max(axis=0) - shares.mean(axis=0)).max() * ranks <= TOLERANCE - 1 else None
 
 
 def _zigzag(length: int, ranks: int, reaches: Collection[Reach]) -> Iterator[tuple[int, int, int]]:

@@ -6,12 +6,13 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from isoshard.data.objective import MASK_RATE
+from isoshard.kernels.precision import PRECISIONS
 from isoshard.mesh.layout import Layout
 from isoshard.model.architecture import Architecture
 from isoshard.model.cost import head_cost, layer_cost
 from isoshard.parallel.attention import Heads
+from isoshard.parallel.shards import TOLERANCE
 from isoshard.parallel.tensor import Cut
-from isoshard.planning.hardware import DTYPES
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Work:
     @cached_property
     def narrow(self) -> int:
         """The bytes of a number that is computed with."""
-        return DTYPES[self.precision].itemsize
+        return PRECISIONS[self.precision].itemsize
 
     @cached_property
     def wide(self) -> int:
@@ -136,7 +137,7 @@ class Case:
         """Of a micro-batch's, those that the ring does not leave whole."""
         ring = self.layout.cp * self.rows
         whole, spare = divmod(self.micro_documents, ring)
-        return spare if (whole + 1) * ring > 1.03 * self.micro_documents else 0
+        return spare if (whole + 1) * ring > TOLERANCE * self.micro_documents else 0
 
     @cached_property
     def stages(self) -> list[Stage]:

@@ -12,10 +12,9 @@ from pathlib import Path
 import torch
 
 from isoshard.data.cache import cache_root
+from isoshard.kernels.precision import PRECISIONS
 from isoshard.kernels.products import matmul
 from isoshard.mesh.machine import cores
-
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64, "fp8": torch.bfloat16}
 
 _THREADS_EFFICIENCY = 0.85  # of one rank on several cores, against a rank on each
 
@@ -114,7 +113,7 @@ def _measured(device: str, name: str, precision: str) -> tuple[float, float]:
         try:
             side = 768 if device == "cpu" else 4096
             a, x = (
-                torch.ones(side, side, dtype=DTYPES[precision], device=device),
+                torch.ones(side, side, dtype=PRECISIONS[precision], device=device),
                 torch.ones(2, 1 << 22, device=device),
             )
             known[key] = [

@@ -1,5 +1,6 @@
 """The most memory that a rank holds in a step, in parts."""
 
+from isoshard.kernels.attention_tiles import KEPT_KEYS
 from isoshard.parallel.loss import CHUNK_LOGITS
 from isoshard.parallel.segments import TILE_TOKENS
 from isoshard.planning.case import Case, Stage
@@ -9,7 +10,6 @@ _CPU_RUNTIME = 228 * 2**20  # the interpreter, PyTorch and its kernels
 _CPU_LAUNCHER = 130 * 2**20  # a lone rank is the launching process, which has also loaded Transformers
 _CPU_CHECKPOINTING = 50 * 2**20  # what PyTorch's checkpointing imports
 _CPU_EXPERTS = 60 * 2**20  # oneDNN's kernels for groups of every size
-_KEPT_KEYS = 512
 
 
 def memory_parts(case: Case, is_gpu: bool) -> dict[str, float]:
@@ -61,16 +61,13 @@ def _of_stage(case: Case, stage: Stage, is_gpu: bool) -> dict[str, float]:
             parts["gradients"] = whole * narrow + layer * wide + summed
         else:  # a lone micro-batch's terms are not widened
             parts["gradients"] = summed + layer * narrow if case.holders > 1 else whole * narrow
-        if (
-            case.micro_batches == 1 and not case.is_grid and not experts
-        ):  # then they come as the activations go
+        if case.micro_batches == 1 and not case.is_grid and not experts:  # they come as activations go
             parts["gradients"] -= 0.6 * min(parts["gradients"], parts["activations"])
     if not is_gpu:
         parts["runtime"] = _CPU_SLACK * sum(parts.values())
         parts["runtime"] += _CPU_RUNTIME + _CPU_LAUNCHER * (case.layout.ranks == 1)
-        parts["runtime"] += _CPU_CHECKPOINTING * (choice.recompute in ("most", "full")) + _CPU_EXPERTS * bool(
-            experts
-        )
+        parts["runtime"] += _CPU_CHECKPOINTING * (choice.recompute in ("most", "full"))
+        parts["runtime"] += _CPU_EXPERTS * bool(experts)
         parts["snapshot"] = 3 * share * wide * work.is_training
     return parts
 
@@ -91,8 +88,8 @@ def _layer_values(case: Case, mode: str, is_gpu: bool) -> float:
     if mode == "selective":
         return values
     values += tokens * case.units + hidden * (2 - arch.post_norm)
-    if not is_gpu and not case.cut_documents and (arch.causal or work.length <= _KEPT_KEYS):
-        keys = min(work.length, _KEPT_KEYS)  # the attention weights that the CPU's kernel keeps
+    if not is_gpu and not case.cut_documents and (arch.causal or work.length <= KEPT_KEYS):
+        keys = min(work.length, KEPT_KEYS)  # the attention weights that the CPU's kernel keeps
         values += tokens / work.length * case.heads * keys * keys * (0.625 if arch.causal else 1)
     return values
 

@@ -12,13 +12,7 @@ from isoshard.planning.hardware import Hardware
 _HOST_LINK = 20e9  # bytes a second between a GPU and its host, and through the host's AdamW
 _UNEVEN_LENGTHS = 1.02  # real documents differ in length, so a ring cuts some
 _CALLS = {"tp": 10, "ulysses": 4, "cp": 3, "ep": 5, "fsdp": 3}  # collectives in a layer, for a micro-batch
-_HIDDEN = {
-    "cp": 0.7,
-    "fsdp": 0.8,
-    "dp": 0.5,
-    "pp": 0.5,
-    "tp": 0.2,
-}  # the share that a GPU overlaps with compute
+_HIDDEN = {"cp": 0.7, "fsdp": 0.8, "dp": 0.5, "pp": 0.5, "tp": 0.2}  # the share that a GPU overlaps
 
 
 def step_seconds(case: Case, traffic: Mapping[str, float], hardware: Hardware) -> float:
@@ -80,9 +74,8 @@ def _pass_seconds(case: Case, stage: Stage, hardware: Hardware) -> float:
     )
 
     touched = 60 * case.hidden_values * work.mlp_rows + tokens * (20 * case.qkv_width + 14 * case.units)
-    touched += (
-        24 * tokens * arch.hidden * work.mlp_rows * work.expert_share * (not case.is_grid)
-    )  # in and out of order
+    reordered = tokens * arch.hidden * work.mlp_rows * work.expert_share * (not case.is_grid)
+    touched += 24 * reordered
     touched += tokens * heads * _keys_a_query(work) * 8 * bool(arch.attention_dropout)
     touched *= 1 + work.is_training * {"none": 0, "selective": 0.25}.get(mode, 0.35)
     terms = (case.dense_weights + case.expert_weights) * (case.micro_batches > 1 and not work.lora_rank)

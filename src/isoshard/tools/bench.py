@@ -6,21 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
 from isoshard.data.cache import piece_length
-from isoshard.data.documents import IGNORED, Document
 from isoshard.data.objective import MASK_RATE
 from isoshard.mesh.machine import allocated_bytes, peak_memory_mib
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.architecture import Architecture
 from isoshard.model.cost import model_flops
-from isoshard.model.transformer import Stage
-from isoshard.parallel.tensor import own_features
-from isoshard.parallel.tokens import Tokens
-from isoshard.planning.hardware import DTYPES
+from isoshard.tools.stand_ins import LayersAlone, random_documents
 from isoshard.training.launch import Launch, as_arguments, open_model
 from isoshard.training.model import Model
 from isoshard.training.optimizer import Optimizer
@@ -96,54 +89,6 @@ def benchmark(options: ModelOptions, steps: int, layers_only: bool, trace: Path 
         step=step,
         ranks=list(ranks),
     )
-
-
-def random_documents(arch: Architecture, count: int, length: int, seed: int) -> list[Document]:
-    """For a masked language model, they come with as many labels as masking would give."""
-    random = np.random.default_rng(seed)
-    ids = random.integers(0, arch.vocabulary, (count, length))
-    if arch.causal:
-        return [Document(row) for row in ids]
-    masked = math.ceil(MASK_RATE * length)
-    return [Document(row, np.where(random.permutation(length) < masked, row, IGNORED)) for row in ids]
-
-
-class _Waves(nn.Module):
-    """Stands in for the embedding."""
-
-    def __init__(self, features: range) -> None:
-        super().__init__()
-        self.features, self.dtype = features, torch.float32
-
-    def forward(self, tokens: Tokens) -> Tensor:
-        _, positions = tokens.held.coordinates(tokens.ids.device)
-        rates = torch.arange(self.features.start, self.features.stop, device=positions.device).add(1).sqrt()
-        return torch.outer(positions + 1.0, rates).sin_().requires_grad_().to(self.dtype, copy=True)
-
-
-class _Sum(nn.Module):
-    """Stands in for the head."""
-
-    def forward(self, x: Tensor, tokens: Tokens, scale: float) -> Tensor:
-        return x.sin().sum() * scale
-
-
-class _BareStage(Stage):
-    def make_input(self) -> nn.Module:
-        return _Waves(own_features(self.seams.layout, self.arch.hidden))
-
-    def make_output(self) -> nn.Module:
-        return _Sum()
-
-
-class LayersAlone(Model):
-    """A model without its embedding and its head."""
-
-    def _make_stage(self, layers: range) -> Stage:
-        stage = _BareStage(self.folder.architecture, self.seams, layers)
-        if isinstance(stage.input, _Waves):
-            stage.input.dtype = DTYPES[self.precision]
-        return stage
 
 
 class Stopwatch:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from isoshard.errors import InputError
+from isoshard.files import is_used
 from isoshard.model.folder import ModelFolder, list_tensors
 from isoshard.model.whole import WholeModel
 from isoshard.parallel.lora import Lora
 from isoshard.training.checkpoint_format import Checkpoint, newest_sound, saved_steps
-from isoshard.training.model import is_used
 from isoshard.training.run_folder import RunFolder
 
 

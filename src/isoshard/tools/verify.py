@@ -22,8 +22,8 @@ from isoshard.model.architecture import Architecture
 from isoshard.model.cost import parameters
 from isoshard.model.folder import ModelFolder, Stored, by_todays_names
 from isoshard.planning.hardware import host_memory
-from isoshard.tools.bench import random_documents
 from isoshard.tools.shrink import shrink
+from isoshard.tools.stand_ins import random_documents
 from isoshard.tools.verdict import TOLERANCES, Outcome, Verdict, compare, errors, lone_mesh
 from isoshard.training.launch import Launch, open_model
 from isoshard.training.model import Model

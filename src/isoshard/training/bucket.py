@@ -121,9 +121,8 @@ class Bucket:
         self._part_sizes, self._share_sizes = [size * replicas.size] * shards.size, [size] * replicas.size
         self.decayed = min(max(_round_up(matrices_end, ALIGNMENT) - self._start, 0), size)
         first, last = (index * size * replicas.size for index in (shards.rank, shards.rank + 1))
-        self.parameters = sum(
-            max(min(s.span.stop, last) - max(s.span.start, first), 0) for s in self.slots
-        )  # that this rank keeps
+        # Those that this rank keeps.
+        self.parameters = sum(max(min(s.span.stop, last) - max(s.span.start, first), 0) for s in self.slots)
         self._part = torch.zeros(size * replicas.size, dtype=storage.dtype, device=shards.device)
         self._share = self._part.narrow(0, replicas.rank * size, size)
         self.master, exact = self._share, wide(storage.dtype)

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from isoshard.model.export import writing
+from isoshard.files import writing
 
 
 @contextmanager

@@ -22,8 +22,9 @@ import torch
 from torch import Tensor
 
 from isoshard.errors import InputError, PeerLostError, RunError
+from isoshard.files import commit, scratch_path, writing
 from isoshard.mesh.workspace import Workspace
-from isoshard.model.export import CODES, Entry, commit, scratch_path, write_safetensors, writing
+from isoshard.model.export import CODES, Entry, write_safetensors
 from isoshard.training.bucket import Bucket
 from isoshard.training.checkpoint_format import (
     MANIFEST,
@@ -219,9 +220,8 @@ class Checkpoints:
     def _complete(self, partial: Path, path: Path, contents: Json) -> None:
         files = {}
         for listing in (partial / f"rank-{rank:05}.json" for rank in range(self._mesh.size)):
-            while (
-                listing not in partial.iterdir()
-            ):  # listing a folder gets past a network file system's cache
+            # Listing a folder gets past a network file system's cache.
+            while listing not in partial.iterdir():
                 if self._abandoned.wait(_POLL_SECONDS):
                     break
             files[listing.with_suffix(".safetensors").name] = json.loads(listing.read_bytes())

@@ -13,7 +13,8 @@ from isoshard.data.documents import Document
 from isoshard.data.objective import to_examples
 from isoshard.data.plan import plan_step
 from isoshard.errors import InputError, RunError
-from isoshard.kernels.precision import wide
+from isoshard.files import is_used
+from isoshard.kernels.precision import PRECISIONS, wide
 from isoshard.kernels.random import key_of
 from isoshard.kernels.tuning import require_compiler, tuned
 from isoshard.mesh.machine import has_bf16
@@ -26,7 +27,6 @@ from isoshard.parallel.lora import Lora, is_adapter
 from isoshard.parallel.tensor import own_features
 from isoshard.parallel.tokens import Tokens
 from isoshard.parallel.weights import Weight
-from isoshard.planning.hardware import DTYPES
 from isoshard.planning.limits import require_layout
 from isoshard.planning.search import default_micro_tokens
 from isoshard.training.bucket import Bucket
@@ -110,7 +110,7 @@ class Model:
         for weight in weights:
             weight.is_frozen = self.lora is not None and not any(map(is_adapter, weight.shapes))
         is_sharded, units = shard_weights or mesh.fsdp.size > 1, [stage.units() for stage in stages]
-        self.state = ShardedState(units, mesh, DTYPES[precision], is_sharded, offload_optimizer)
+        self.state = ShardedState(units, mesh, PRECISIONS[precision], is_sharded, offload_optimizer)
         self.folder.require_tensors(
             {name: x for name, x in self.state.shapes.items() if not is_adapter(name)}
         )
@@ -244,7 +244,3 @@ def _default_micro_tokens(mesh: Mesh, replica_tokens: int) -> int:
     most = default_micro_tokens(mesh.layout, mesh.device.type != "cpu")
     # A pipeline idles unless it has several micro-batches for each of its ranks.
     return most if mesh.pp.size == 1 else min(most, max(most // 8, replica_tokens // (4 * mesh.pp.size)))
-
-
-def is_used(path: Path) -> bool:
-    return path.exists() and (not path.is_dir() or any(path.iterdir()))

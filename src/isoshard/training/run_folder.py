@@ -14,8 +14,9 @@ from typing import Any
 
 from isoshard.data.rows import LOCK_FILE
 from isoshard.errors import InputError
+from isoshard.files import appearing_whole, commit, scratch_path, writing
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.export import Entry, appearing_whole, commit, scratch_path, write_safetensors, writing
+from isoshard.model.export import Entry, write_safetensors
 from isoshard.model.folder import ModelFolder
 from isoshard.training.checkpoint_format import saved_steps
 

@@ -16,11 +16,12 @@ from isoshard.mesh.mesh import Mesh
 from isoshard.model.cost import model_flops
 from isoshard.training.charts import plot, tensorboard_log
 from isoshard.training.checkpoints import Checkpoints
+from isoshard.training.evaluation import summed_loss
 from isoshard.training.model import Model
 from isoshard.training.optimizer import Optimizer
 from isoshard.training.options import ModelOptions, TrainOptions
 from isoshard.training.run_folder import RunFolder
-from isoshard.training.runs import Reporter, Setup, summed_loss
+from isoshard.training.setup import Reporter, Setup
 from isoshard.training.stop import StopRequest
 
 SAVE_SECONDS = 15 * 60

@@ -22,9 +22,8 @@ def mixtral(config: Settings) -> Architecture:
 
 
 def qwen3_moe(config: Settings) -> Architecture:
-    config.accept(
-        "use_sliding_window", "max_window_layers"
-    )  # Transformers has applied the one, and ignores the other
+    # Transformers has applied the one, and ignores the other.
+    config.accept("use_sliding_window", "max_window_layers")
     windows, step = same_window(config), config.size("decoder_sparse_step")
     dense = config.get("mlp_only_layers") or ()
     layers = tuple(index for index in range(step - 1, len(windows), step) if index not in dense)
