@@ -161,7 +161,8 @@ def _traded(
     shape: torch.Size, sizes: tuple[int, ...], split_dim: int, gather_dim: int, rank: int
 ) -> tuple[list[_Shape], list[_Shape]]:
     """The shapes that an all-to-all sends to each rank, and receives from each."""
-    ranks, theirs = len(sizes), [_resized(shape, gather_dim, size) for size in sizes]
+    ranks = len(sizes)
+    theirs = [_resized(shape, gather_dim, size) for size in sizes]
     return (
         [_resized(shape, split_dim, size) for size in even_sizes(shape[split_dim], ranks)],
         [_resized(other, split_dim, even_sizes(other[split_dim], ranks)[rank]) for other in theirs],

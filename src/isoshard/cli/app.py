@@ -93,7 +93,8 @@ def train(
 ) -> None:
     """Train or fine-tune a model. The same command again resumes."""
     given = locals() | {"betas": _pair(betas), "lr": default_lr(init) if lr is None else lr}
-    common, specific = _pick(ModelOptions, given), _pick(TrainOptions, given)
+    common = _pick(ModelOptions, given)
+    specific = _pick(TrainOptions, given)
     from isoshard.training.train import train
 
     train(common, data, specific, Terminal())

@@ -34,7 +34,8 @@ def plan_tables(plan: "Plan") -> str:
         for field in ("memory_mib", "bytes_sent")
     )
     speeds = _table("", "layout", "micro tokens", "recompute", "step s", "tokens/s", "MFU")
-    memory, traffic = _table("", "GiB a rank", *parts), _table("", *(f"{axis} MiB a step" for axis in axes))
+    memory = _table("", "GiB a rank", *parts)
+    traffic = _table("", *(f"{axis} MiB a step" for axis in axes))
     for number, row in enumerate(plan.rows, start=1):
         rates = f"{row.step_seconds:.3g}", f"{row.tokens_per_second:,.0f}", f"{row.mfu:.0%}"
         speeds.add_row(str(number), row.layout, f"{row.micro_tokens:,}", row.recompute, *rates)

@@ -27,7 +27,9 @@ class Terminal:
     @contextmanager
     def progress(self, steps: int, done: int = 0) -> Iterator[Callable[[float | None, int, float], None]]:
         """A bar on a terminal, and a line for each step in a log."""
-        console, started, numbers = _Console(stderr=True), time.monotonic(), count(done + 1)
+        console = _Console(stderr=True)
+        started = time.monotonic()
+        numbers = count(done + 1)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
             task = bar.add_task("", total=steps, completed=done)

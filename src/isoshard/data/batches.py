@@ -26,7 +26,8 @@ class Step(NamedTuple):
 
 def to_tokens(batch: MicroBatch, arch: Architecture, seat: Seat, step: Step, device: torch.device) -> Tokens:
     on_device = partial(upload, device=device)
-    examples, rows = {example.number: example for example in batch}, seat.row.size
+    examples = {example.number: example for example in batch}
+    rows = seat.row.size
     shards = place(
         {n: len(example) for n, example in examples.items()}, seat.cp.size * rows, set(arch.reaches)
     )
@@ -36,10 +37,8 @@ def to_tokens(batch: MicroBatch, arch: Architecture, seat: Seat, step: Step, dev
         [held for row in range(rows) for held in parts[cp * rows + row][ulysses].split(seat.sequence.size)]
         for cp, ulysses in product(range(seat.cp.size), range(seat.ulysses.size))
     ]
-    group, holder = (
-        seat.cp.rank * seat.ulysses.size + seat.ulysses.rank,
-        seat.row.rank * seat.sequence.size + seat.sequence.rank,
-    )
+    group = seat.cp.rank * seat.ulysses.size + seat.ulysses.rank
+    holder = seat.row.rank * seat.sequence.size + seat.sequence.rank
     answers = [[_taken(examples, "answers", held) for held in peers] for peers in zip(*groups, strict=True)]
     wanted = [[x[x != IGNORED] for x in peers] for peers in answers]
     # Rows move between like holders. Taken as kinds, the holders also even out the tensor axes' totals.

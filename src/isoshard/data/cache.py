@@ -85,7 +85,8 @@ def _digest(path: Path) -> str:
 
 def _write(folder: Path, paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> None:
     tokens = targets = truncated = 0
-    digest, limit = hashlib.sha256(), seq_len or model.architecture.max_positions
+    digest = hashlib.sha256()
+    limit = seq_len or model.architecture.max_positions
     with open(folder / Dataset.TOKENS_FILE, "wb") as pairs, open(folder / Dataset.ENDS_FILE, "wb") as ends:
         for place, document in _documents(paths, Encoder(model), piece_length(model, seq_len)):
             with located(place):
@@ -97,13 +98,12 @@ def _write(folder: Path, paths: Sequence[Path], model: ModelFolder, seq_len: int
                     )
                 if len(document) > limit:
                     document, truncated = document.part(0, limit), truncated + 1
-                tokens, targets = tokens + len(document), targets + possible_targets(document, model)
+                tokens = tokens + len(document)
+                targets = targets + possible_targets(document, model)
             if len(document):
                 labels = document.labels if document.has_labels else np.full(len(document), Dataset.NO_LABELS)
-                data, end = (
-                    np.stack([document.ids, labels], axis=1, dtype="<i4").tobytes(),
-                    tokens.to_bytes(8, "little"),
-                )
+                data = np.stack([document.ids, labels], axis=1, dtype="<i4").tobytes()
+                end = tokens.to_bytes(8, "little")
                 pairs.write(data)
                 ends.write(end)
                 digest.update(data + end)  # run folders keep this, so what goes into it can never change

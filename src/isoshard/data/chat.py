@@ -32,7 +32,8 @@ class ChatTemplate:
         self._placeholder = {"role": "assistant", "content": uuid.uuid4().hex}
 
         question = [{"role": "user", "content": "?"}]
-        asked, prompted = self._render(question), self._render(question, add_generation_prompt=True)
+        asked = self._render(question)
+        prompted = self._render(question, add_generation_prompt=True)
         self._opening = prompted[len(asked) :] if prompted.startswith(asked) else ""
         self._closing = self._end_of_turn(self._pieces([*question, self._placeholder])[-1])
 

@@ -77,7 +77,8 @@ class Encoder:
         """Many at once, which the tokenizer spreads over the cores."""
         documents = {index: part for index, part in enumerate(parts) if isinstance(part, Document)}
         if plain := {index: part for index, part in enumerate(parts) if isinstance(part, Window)}:
-            texts, (opening, closing) = [part.text for part in plain.values()], self._frame
+            texts = [part.text for part in plain.values()]
+            opening, closing = self._frame
             encodings = self._tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
             for (index, part), encoding in zip(plain.items(), encodings, strict=True):
                 ids = opening * part.is_first + encoding.ids[part.repeated :] + closing * part.is_last
@@ -134,7 +135,8 @@ class Encoder:
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before a text, and those after it, with the end token last."""
-        probe, end = self._tokenizer.backend_tokenizer.encode("a"), self._tokenizer.eos_token_id
+        probe = self._tokenizer.backend_tokenizer.encode("a")
+        end = self._tokenizer.eos_token_id
         own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         opening, closing = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         if end is None and self._arch.causal:

@@ -127,7 +127,9 @@ class _Values:
     """The JSON values of a file, one after another or in an array, through a window on its text."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._blocks, self._decode = path, _blocks(path), json.JSONDecoder().raw_decode
+        self._path = path
+        self._blocks = _blocks(path)
+        self._decode = json.JSONDecoder().raw_decode
         self._text, self._at, self._line = "", 0, 1
 
     def rows(self) -> Rows:
@@ -178,7 +180,8 @@ class _Values:
         return is_next
 
     def _advance(self, to: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+        self._line = self._line + self._text.count("\n", self._at, to)
+        self._at = to
 
     def _extend(self) -> bool:
         """Doubles the window, so that a long row is parsed only a few times."""

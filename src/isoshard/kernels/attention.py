@@ -25,7 +25,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, block: Block, dropout: Mask | None =
 
 def merge(out: Tensor, summary: Tensor, other: Tensor, other_summary: Tensor) -> tuple[Tensor, Tensor]:
     """The output and summary over two blocks' keys. It overwrites ``out``, whose dtype it keeps."""
-    (lse, anchor), (other_lse, other_anchor) = summary.unbind(-1), other_summary.unbind(-1)
+    lse, anchor = summary.unbind(-1)
+    other_lse, other_anchor = other_summary.unbind(-1)
     out.lerp_(other.to(out.dtype), (other_lse - lse).sigmoid_()[..., None])
     return out, torch.stack([torch.logaddexp(lse, other_lse), torch.maximum(anchor, other_anchor)], dim=-1)
 

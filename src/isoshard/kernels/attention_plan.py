@@ -93,7 +93,8 @@ def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
         for kv_head, (group, first_head) in enumerate(zip(groups, first_heads, strict=True))
         for pair in zip(block.queries, block.keys, first_queries, first_keys, strict=True)
     ]
-    queries, keys = _Packer(sum(block.queries), sum(groups)), _Packer(sum(block.keys), len(groups))
+    queries = _Packer(sum(block.queries), sum(groups))
+    keys = _Packer(sum(block.keys), len(groups))
     stacks = []
     for members in _stack_up(problems, reach, device):
         group, longest = members[0].group, _padded(members[0].queries)
@@ -101,7 +102,8 @@ def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
         masker = _Masker(reach, group, key_counts, dtype, device)
         bands, step = [], _band_size(longest, reach)
         for first in range(0, longest, step):
-            span, depth = range(first, min(first + step, longest)), int(sum(query_counts > first))
+            span = range(first, min(first + step, longest))
+            depth = int(sum(query_counts > first))
             slab = queries.add(first_query[:depth], query_counts[:depth], span, first_head[:depth], group)
             bands.append(Band(slab, list(masker.tiles(span, depth))))
         stacks.append(Stack(keys.add(first_key, key_counts, range(masker.keys), kv_head, 1), bands))
@@ -154,7 +156,8 @@ class _Masker:
     def __init__(
         self, reach: Reach, group: int, counts: Integers, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._reach, self._group, self._counts, self._like = reach, group, counts, (dtype, device)
+        self._reach, self._group, self._counts = reach, group, counts
+        self._like = dtype, device
         self.keys = _padded(int(counts.max()))
         self._padding_start = self.keys if reach.after == 0 else int(counts.min())
         is_padding = np.arange(self._padding_start, self.keys) >= counts[:, None, None]
@@ -204,6 +207,7 @@ class _Packer:
         return Slab(self._packed - rows.size, len(start), len(span) * group)
 
     def order(self, device: torch.device) -> Order:
-        sources, places = np.concatenate(self._sources), np.empty(self._rows + 1, dtype=np.int64)
+        sources = np.concatenate(self._sources)
+        places = np.empty(self._rows + 1, dtype=np.int64)
         places[sources] = np.arange(len(sources))
         return Order(upload(sources, device), upload(places[:-1], device))

@@ -41,13 +41,16 @@ class Tiles:
         self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, summary: Tensor | None = None
     ) -> list[Tensor]:
         plan, size = self._plan, q.shape[-1]
-        self._is_guessed, self._rate = summary is None, dropout.rate if dropout else 0.0
+        self._is_guessed = summary is None
+        self._rate = dropout.rate if dropout else 0.0
         numbers = [q.new_empty(0)] * 2
         if dropout:
             columns = dropout.columns[:, None].expand(k.shape[:2])
             numbers = [_pack_numbers(dropout.rows, plan.queries), _pack_numbers(columns, plan.keys)]
         if summary is None:
-            q_rows, k_rows, ones = q.reshape(-1, size), k.reshape(-1, size), q.new_ones(size)
+            q_rows = q.reshape(-1, size)
+            k_rows = k.reshape(-1, size)
+            ones = q.new_ones(size)
             shift = torch.maximum(
                 *(k_rows.index_select(0, at).mul_(q_rows).mv(ones) for at in plan.landmarks)
             )
@@ -70,7 +73,8 @@ class Tiles:
             _set_shift(queries, self._largest_scores(queries, keys))
             totals, kept = self._weighted_sums(operands, keep)
         operands += kept
-        size, sums = totals.shape[1] - _EXTRA, totals[:, -1].neg().clamp_(min=torch.finfo(totals.dtype).tiny)
+        size = totals.shape[1] - _EXTRA
+        sums = totals[:, -1].neg().clamp_(min=torch.finfo(totals.dtype).tiny)
         out = totals[:, :size] / (sums * (1 - self._rate))[:, None]
         anchor = self._anchor(queries)
         summary = torch.stack([sums.log_().add_(anchor), anchor], dim=1)
@@ -94,7 +98,9 @@ class Tiles:
             # Transposed, so that their products transpose a thin operand and not the tile.
             key_sums, value_sums = lse.new_zeros(2, *stack.keys.of(keys).mT.shape)
             for band in stack.bands:
-                query, grad_out, terms = band.queries.of(queries), band.queries.of(grads), _Sum()
+                query = band.queries.of(queries)
+                grad_out = band.queries.of(grads)
+                terms = _Sum()
                 for tile, key, value, survivors in self._tiles(operands, stack, band):
                     weights = kept.pop() if kept and _is_kept(band) else _weights(query, key, tile)
                     if survivors is None:

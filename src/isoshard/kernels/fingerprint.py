@@ -19,7 +19,8 @@ def fingerprint(x: Tensor) -> Tensor:
     data = data.as_strided(data.shape, (1,)).view(torch.uint8)
     if len(data) % (4 * _ROW_WORDS) or data.storage_offset() % 4:
         data = pad(data, (0, -len(data) % (4 * _ROW_WORDS))).clone()
-    words, (low, high) = data.view(torch.int32).view(-1, _ROW_WORDS), _multipliers(x.device)
+    words = data.view(torch.int32).view(-1, _ROW_WORDS)
+    low, high = _multipliers(x.device)
     # A product modulo 2**32 keeps little of a word's top bits, so they are also taken from lower down.
     sums = [
         (rows >> 16).mul_(high).addcmul_(rows, low).sum(dim=1, dtype=torch.int32)

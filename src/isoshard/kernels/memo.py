@@ -23,7 +23,8 @@ class Memo:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The first run records, and every later one replays."""
-        self._replay, self._has_run = iter(self._results) if self._has_run else None, True
+        self._replay = iter(self._results) if self._has_run else None
+        self._has_run = True
         with _setting(_memo, self):
             yield
 

@@ -67,7 +67,9 @@ def _forward(
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, mean: Tensor | None, width: Width
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    exact, gain, grad = x.to(scale.dtype), weight.to(scale.dtype), grad.to(scale.dtype)
+    exact = x.to(scale.dtype)
+    gain = weight.to(scale.dtype)
+    grad = grad.to(scale.dtype)
     if mean is not None:
         exact = exact - mean
     scaled = grad * scale

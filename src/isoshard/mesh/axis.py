@@ -18,7 +18,8 @@ class Pending:
     __slots__ = ("_call", "_log", "_result", "_work")
 
     def __init__(self, result: Tensor, work: Sequence[Work] = (), log: Log | None = None) -> None:
-        self._result, self._work, self._log, self._call = result, work, log, log.latest if log else None
+        self._result, self._work, self._log = result, work, log
+        self._call = log.latest if log else None
 
     def wait(self) -> Tensor:
         if self._work and self._log:
@@ -80,14 +81,16 @@ class Axis:
         """Send ``sent[r]`` rows to each rank r, and receive ``received[r]`` from it."""
         if self.transport is None:
             return Pending(x)
-        out, counts = x.new_empty((sum(received), *x.shape[1:])), _counts(x, sent)
+        out = x.new_empty((sum(received), *x.shape[1:]))
+        counts = _counts(x, sent)
         self._begin("all_to_all", x, x.nbytes - counts[self.rank] * x.itemsize, x.shape[1:])
         return self._start(out, self.transport.all_to_all, _flat(out), _flat(x), _counts(x, received), counts)
 
     def shift(self, x: Tensor, steps: int, coming: int) -> Pending:
         """Send ``x`` to the rank ``steps`` ahead, and receive ``coming`` rows from the one as far behind."""
         sent, received = [0] * self.size, [0] * self.size
-        sent[(self.rank + steps) % self.size], received[(self.rank - steps) % self.size] = len(x), coming
+        sent[(self.rank + steps) % self.size] = len(x)
+        received[(self.rank - steps) % self.size] = coming
         return self.exchange(x, sent, received)
 
     def broadcast(self, x: Tensor, root: int) -> Pending:

@@ -68,7 +68,8 @@ class Job:
     def gather_objects(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
-        world, data = self._axes[tuple(range(self.size))], bytearray(pickle.dumps(value))
+        world = self._axes[tuple(range(self.size))]
+        data = bytearray(pickle.dumps(value))
         sizes = [size for (size,) in world.gather_integers([len(data)])]
         gathered = world.gather(torch.frombuffer(data, dtype=torch.uint8).to(self.device), sizes).wait()
         return [pickle.loads(part.numpy()) for part in gathered.cpu().split(sizes)]

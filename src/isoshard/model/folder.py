@@ -45,7 +45,8 @@ class Stored:
         """Where a ``region`` of it lies in the tensor under its key."""
         if self.within is None:
             return (*as_slices(region), ...)
-        (expert, first), rows = self.within, region[0] if region else range(self.shape[0])
+        expert, first = self.within
+        rows = region[0] if region else range(self.shape[0])
         return (expert, slice(first + rows.start, first + rows.stop), *as_slices(region[1:]), ...)
 
     def read(self, region: Region = ()) -> Tensor:

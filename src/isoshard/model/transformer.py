@@ -44,8 +44,10 @@ class Stage(nn.Module):
 
     def __init__(self, arch: Architecture, seams: Seams, layers: range) -> None:
         super().__init__()
-        self.arch, self.seams, self.rotaries = arch, seams, [arch.rotary_in(index) for index in layers]
-        self.is_first, self.is_last = layers.start == 0, layers.stop == arch.layers
+        self.arch, self.seams = arch, seams
+        self.rotaries = [arch.rotary_in(index) for index in layers]
+        self.is_first = layers.start == 0
+        self.is_last = layers.stop == arch.layers
         self.input = self.make_input() if self.is_first else None
         self.layers = nn.ModuleList(Layer(arch, seams, index) for index in layers)
         self.output = self.make_output() if self.is_last else None
@@ -106,7 +108,8 @@ class Input(nn.Module):
 class Layer(nn.Module):
     def __init__(self, arch: Architecture, seams: Seams, index: int) -> None:
         super().__init__()
-        names, layout, at = arch.names, seams.layout, f"{arch.names.layer}.{index}."
+        names, layout = arch.names, seams.layout
+        at = f"{arch.names.layer}.{index}."
         self.segments = seams.segments
         attention = Attention(arch, seams, at, index)
         self.attention = Residual(arch, layout, attention, at, names.attention_norm, names.attention_out_norm)
@@ -136,7 +139,8 @@ class Residual(nn.Module):
         out_norm: str | None,
     ) -> None:
         super().__init__()
-        self.norm, self.branch, self.post_norm = _norm(arch, layout, at + norm), branch, arch.post_norm
+        self.norm = _norm(arch, layout, at + norm)
+        self.branch, self.post_norm = branch, arch.post_norm
         self.out_norm = _norm(arch, layout, out_norm and at + out_norm)
         self.dropout = Dropout(layout, at + norm, arch.hidden, arch.residual_dropout)
 
@@ -149,9 +153,13 @@ class Residual(nn.Module):
 class Attention(nn.Module):
     def __init__(self, arch: Architecture, seams: Seams, at: str, index: int) -> None:
         super().__init__()
-        names, layout, size, hidden = arch.names, seams.layout, arch.head_size, Hidden(arch.hidden)
-        self.attend, self.reach, self.head_size = seams.attend, arch.reaches[index], size
-        self.scale, self.dropout = arch.query_scale, (at + "attention", arch.attention_dropout)
+        names, layout, size = arch.names, seams.layout, arch.head_size
+        hidden = Hidden(arch.hidden)
+        self.attend = seams.attend
+        self.reach = arch.reaches[index]
+        self.head_size = size
+        self.scale = arch.query_scale
+        self.dropout = at + "attention", arch.attention_dropout
         self.heads, *cuts = split_heads(layout, arch.heads, arch.kv_heads)
         query, key_value = (cut.times(size) for cut in cuts)
         targets = [(at + names.query, query), (at + names.key, key_value), (at + names.value, key_value)]
@@ -164,7 +172,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
         q, k, v = self.heads.split(self.qkv(x, tokens.rows), self.head_size)
-        q, k = _scaled(rotate(self.query_norm(q)), self.scale), rotate(self.key_norm(k))
+        q = _scaled(rotate(self.query_norm(q)), self.scale)
+        k = rotate(self.key_norm(k))
         mixed = self.attend(q, k, v, tokens.shards, self.heads, self.reach, tokens.site(*self.dropout))
         return self.out(mixed.flatten(1), tokens.rows)
 
@@ -172,8 +181,11 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, arch: Architecture, seams: Seams, at: str) -> None:
         super().__init__()
-        names, hidden, units = arch.names, Hidden(arch.hidden), seams.layout.cut(arch.mlp)
-        self.activate, self.ends_layer = ACTIVATIONS[arch.activation], not arch.ends_in_norm
+        names = arch.names
+        hidden = Hidden(arch.hidden)
+        units = seams.layout.cut(arch.mlp)
+        self.activate = ACTIVATIONS[arch.activation]
+        self.ends_layer = not arch.ends_in_norm
         inner = (names.gate, names.up) if arch.is_gated else (names.up,)
         self.up = seams.linear(hidden, [(at + name, units) for name in inner], arch.mlp_bias)
         self.down = seams.linear(units, [(at + names.down, hidden)], arch.mlp_bias)
@@ -188,7 +200,8 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, arch: Architecture, seams: Seams, at: str, mixture: Mixture) -> None:
         super().__init__()
         names, layout, hidden = arch.names, seams.layout, Hidden(arch.hidden)
-        self.seam, self.count, units = seams.experts, mixture.routing.experts, layout.cut(mixture.units)
+        self.seam, self.count = seams.experts, mixture.routing.experts
+        units = layout.cut(mixture.units)
         self.activate = ACTIVATIONS[arch.activation]
         self.router = Router(self.seam, at + names.router, arch.hidden, mixture.routing, len(mixture.layers))
         own = [f"{at}{names.experts}.{expert}." for expert in self.seam.cut(self.count).own]
@@ -210,7 +223,8 @@ class Output(nn.Module):
     def __init__(self, arch: Architecture, seams: Seams, tied: Weight | None) -> None:
         super().__init__()
         names, layout, hidden = arch.names, seams.layout, Hidden(arch.hidden)
-        self.targets, self.activate = seams.targets, ACTIVATIONS[arch.activation]
+        self.targets = seams.targets
+        self.activate = ACTIVATIONS[arch.activation]
         self.dense = Linear(layout, hidden, [(names.head_dense, hidden)], True) if names.head_dense else None
         self.norm = _norm(arch, layout, names.final_norm)
         name = names.embedding if arch.tied else names.head

@@ -43,7 +43,8 @@ class WholeModel:
         """As a Hugging Face file has it, with any adapter merged in."""
         if name not in self.tensors:
             return self.source.read(name, ())
-        (shape, _, fill), projection = self.tensors[name], name.removesuffix(".weight")
+        shape, _, fill = self.tensors[name]
+        projection = name.removesuffix(".weight")
         if fill is None:
             whole = self.trained(name)
         else:  # what the ranks hold of it may have been rounded
@@ -72,7 +73,9 @@ class WholeModel:
 
     def write_adapter(self, out: Path) -> None:
         assert self.lora is not None
-        arch, names, prefix = self.source.architecture, self.names(adapters=True), "base_model.model."
+        arch = self.source.architecture
+        names = self.names(adapters=True)
+        prefix = "base_model.model."
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM" if arch.causal else None,

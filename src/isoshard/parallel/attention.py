@@ -31,7 +31,8 @@ class Heads(NamedTuple):
 
 def split_heads(layout: TensorLayout, query_heads: int, kv_heads: int) -> tuple[Heads, Cut, Cut]:
     """This rank's heads, and the cuts of query and KV heads. A KV head lies wherever it is needed."""
-    query, whole = layout.cut(query_heads), Heads(0, (query_heads // kv_heads,) * kv_heads)
+    query = layout.cut(query_heads)
+    whole = Heads(0, (query_heads // kv_heads,) * kv_heads)
     heads, needed = zip(*map(whole.part, query.spans), strict=True)
     return heads[query.index], query, Cut(needed, query.index)
 

@@ -14,7 +14,8 @@ def fair_shares(counts: Counts) -> Counts:
     base, spare = np.divmod(counts.sum(axis=0), len(counts))
     if np.ptp(counts.sum(axis=1)) <= 1 and (np.ptp(counts, axis=0) <= 1).all():
         return counts
-    shares, extras = np.tile(base, (len(counts), 1)), np.zeros(len(counts), dtype=np.int64)
+    shares = np.tile(base, (len(counts), 1))
+    extras = np.zeros(len(counts), dtype=np.int64)
     for kind in np.flatnonzero(spare):
         # The ranks with the fewest so far; among those, first the ones that need not be sent it.
         chosen = np.lexsort((counts[:, kind] <= base[kind], extras))[: spare[kind]]
@@ -28,7 +29,8 @@ def transfers(counts: Counts, shares: Counts, rank: int) -> tuple[Counts, Counts
 
     Each kind's surpluses and deficits are laid along a line in rank order, and rows go where they overlap.
     """
-    surplus, deficit = np.maximum(counts - shares, 0), np.maximum(shares - counts, 0)
+    surplus = np.maximum(counts - shares, 0)
+    deficit = np.maximum(shares - counts, 0)
     tables = []
     for own, others in ((surplus, deficit), (deficit, surplus)):
         end, ends = own[: rank + 1].sum(axis=0), others.cumsum(axis=0)

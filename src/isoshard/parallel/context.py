@@ -35,12 +35,15 @@ class Context:
         lengths = [_whole_number("a length", length, 0) for length in lengths]
         window = None if window is None else _whole_number("window", window, 1)
         self._causal = causal
-        self._mesh, self._reach, self._tokens = mesh, Reach.of(causal, window), sum(lengths)
+        self._mesh = mesh
+        self._reach = Reach.of(causal, window)
+        self._tokens = sum(lengths)
         self._shards = place(dict(enumerate(lengths)), mesh.cp.size, [self._reach])
         self._parts = self._shards[mesh.cp.rank].split(mesh.ulysses.size)
         self._starts = upload(np.cumsum([0, *lengths]), mesh.device)
         own = self._parts[mesh.ulysses.rank]
-        self.indices, self.positions = self._indices(own), own.coordinates(mesh.device)[1].clone()
+        self.indices = self._indices(own)
+        self.positions = own.coordinates(mesh.device)[1].clone()
 
     def split(self, x: Tensor) -> Tensor:
         """This rank's rows of ``x``, which has a row for every token."""

@@ -104,7 +104,8 @@ class Router(nn.Module):
 
     def _slopes(self, choices: Tensor, tokens: Tokens) -> Tensor:
         """The balancing loss's derivatives by the probabilities."""
-        experts, (documents, _) = self.routing.experts, tokens.held.coordinates(choices.device)
+        experts = self.routing.experts
+        documents, _ = tokens.held.coordinates(choices.device)
         rows = torch.searchsorted(tokens.documents, documents)
         counts = _histogram((rows[:, None] * experts + choices).flatten(), len(tokens.documents) * experts)
         for axis in (self.seam.layout.holders, self.seam.context):

@@ -53,7 +53,9 @@ class Linear(nn.Module):
         is_fp8: bool = False,
     ) -> None:
         super().__init__()
-        self.layout, self.source, self.target, self.is_fp8 = layout, source, targets[0][1], is_fp8
+        self.layout, self.source = layout, source
+        self.target = targets[0][1]
+        self.is_fp8 = is_fp8
         self.weight = layout.weight([(f"{name}.weight", (target, source)) for name, target in targets], fill)
         biases = [(f"{name}.bias", (target,)) for name, target in targets]
         self.bias = layout.weight(biases, "zeros") if bias else None
@@ -100,7 +102,8 @@ class Dropout(nn.Module):
 
     def __init__(self, layout: TensorLayout, name: str, hidden: int, rate: float) -> None:
         super().__init__()
-        self.name, self.rate, self.features = name, rate, own_features(layout, hidden)
+        self.name, self.rate = name, rate
+        self.features = own_features(layout, hidden)
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         if (site := tokens.site(self.name, self.rate)) is None:

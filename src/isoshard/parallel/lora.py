@@ -41,8 +41,10 @@ class Adapter(nn.Module):
         lora: Lora,
     ) -> None:
         super().__init__()
-        self.layout, self.scale, self.is_inward = layout, lora.scale, isinstance(source, Hidden)
-        names, middle = dict.fromkeys(name for name, _ in targets), Whole(lora.rank)
+        self.layout, self.scale = layout, lora.scale
+        self.is_inward = isinstance(source, Hidden)
+        names = dict.fromkeys(name for name, _ in targets)
+        middle = Whole(lora.rank)
         self.down = layout.weight([(name + DOWN, (middle, source)) for name in names], "adapter")
         self.up = layout.weight([(name + UP, (target, middle)) for name, target in targets], "zeros")
         self.heights = [sum(box.shape[0] for box in self.up.boxes if box.name == name + UP) for name in names]

@@ -53,7 +53,8 @@ class _CrossEntropy(torch.autograd.Function):
         count = max(exchange.panels, math.ceil(len(targets) / rows_allowed))
         chunks = in_chunks(targets, tokens.target_sizes, count)
         logits = x.new_empty(len(chunks[0][0]) + _ROW_MULTIPLE, len(value))  # one for all chunks
-        loss, weights = x.new_zeros((), dtype=wide(x.dtype)), [head] if bias is None else [head, bias]
+        loss = x.new_zeros((), dtype=wide(x.dtype))
+        weights = [head] if bias is None else [head, bias]
         grad_rows: list[Tensor] = []
         grad_weights: list[Tensor] = []
         for index, (rows, (ids, sizes)) in enumerate(zip(x.tensor_split(count), chunks, strict=True)):
@@ -68,16 +69,16 @@ class _CrossEntropy(torch.autograd.Function):
                     else:
                         total = loss.new_empty(len(value), operand.shape[1])
                         grad_weights.append(matmul(chunk.weights.t(), operand, total))
-        ctx.weights, ctx.earlier, ctx.last = weights, (grad_rows, grad_weights), (chunk, exchange, sizes)
+        ctx.weights = weights
+        ctx.earlier = grad_rows, grad_weights
+        ctx.last = chunk, exchange, sizes
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (head, *bias), (grad_rows, grad_weights), (chunk, exchange, sizes) = (
-            ctx.weights,
-            ctx.earlier,
-            ctx.last,
-        )
+        head, *bias = ctx.weights
+        grad_rows, grad_weights = ctx.earlier
+        chunk, exchange, sizes = ctx.last
         del ctx.earlier, ctx.last
         for weight in ctx.weights[: len(grad_weights)]:
             weight.add_gradient(grad_weights.pop(0).mul_(grad).view(weight.shape))
@@ -99,7 +100,8 @@ class _Chunk:
     def __init__(
         self, rows: Tensor, weights: list[Weight], buffer: Tensor, columns: Tensor, axis: Axis, scale: float
     ) -> None:
-        (head, *bias), padded = (weight.value for weight in weights), _padded(rows)
+        head, *bias = (weight.value for weight in weights)
+        padded = _padded(rows)
         self._rows, count, width = rows, len(rows), len(head)
         self.weights = buffer[: len(padded)]
         if bias:

@@ -13,7 +13,8 @@ def gather_and_multiply(
     axis: Axis, x: Tensor, sizes: list[int], multiply: Multiply, width: int
 ) -> tuple[Tensor, Tensor]:
     """All ranks' rows, and their product. This rank's own are multiplied while the first others arrive."""
-    whole, out = x.new_empty(sum(sizes), x.shape[1]), x.new_empty(sum(sizes), width)
+    whole = x.new_empty(sum(sizes), x.shape[1])
+    out = x.new_empty(sum(sizes), width)
     parts, places = whole.split(sizes), out.split(sizes)
     parts[axis.rank].copy_(x)
     arriving = [axis.broadcast(part, rank) for rank, part in enumerate(parts)]

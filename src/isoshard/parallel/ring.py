@@ -110,7 +110,8 @@ class _Call:
         self, hop: Hop, visit: Visit, q: Tensor, keys: Tensor, summary: Tensor
     ) -> tuple[Kernel, list[Tensor]]:
         mask = self.mask(visit.queries, hop.positions[visit.keys])
-        q, keys = q.index_select(0, visit.queries), keys.index_select(0, visit.keys)
+        q = q.index_select(0, visit.queries)
+        keys = keys.index_select(0, visit.keys)
         return self._prepared(visit.block, q, keys, mask, summary)
 
     @staticmethod

@@ -108,7 +108,8 @@ def _deal_whole(
     owners = {}
     for document in documents:
         _, owners[document], tokens, pairs = loads[0]
-        tokens, pairs = tokens + lengths[document] / all_tokens, pairs + work[document] / all_work
+        tokens = tokens + lengths[document] / all_tokens
+        pairs = pairs + work[document] / all_work
         heapq.heapreplace(loads, (tokens + pairs, owners[document], tokens, pairs))
     shares = np.array(loads)[:, 2:]
     return owners if (shares.max(axis=0) - shares.mean(axis=0)).max() * ranks <= TOLERANCE - 1 else None

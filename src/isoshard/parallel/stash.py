@@ -56,13 +56,15 @@ class _Item:
         self._order = sorted(range(x.dim()), key=lambda dim: -x.stride()[dim])
         dense = x.detach()[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
         dense = dense.permute(self._order)
-        self._dense_shape, self._axis, share = dense.shape, axis, dense.reshape(-1)
+        self._dense_shape, self._axis = dense.shape, axis
+        share = dense.reshape(-1)
         if axis is not None:
             share = share.tensor_split(axis.size)[axis.rank]
         self._share = room(share)
         self._arriving: Pending | None = None
 
-        self._devices, side = torch.get_device_module(x.device), _side_stream(x.device)
+        self._devices = torch.get_device_module(x.device)
+        side = _side_stream(x.device)
         if self._share.device == x.device:
             self._share.copy_(share)
             return

@@ -169,7 +169,8 @@ def _product(form: _Form, a: Tensor, b: Tensor, grid: Grid, k: int | None) -> Te
     if k is None:
         axis, own = (grid.column, len(b)) if form == "abt" else (grid.row, a.shape[1])
         k = sum(size for (size,) in axis.gather_integers([own]))
-    by_column, by_row = even_sizes(k, grid.row.size), even_sizes(k, grid.column.size)
+    by_column = even_sizes(k, grid.row.size)
+    by_row = even_sizes(k, grid.column.size)
     width, height = by_column[grid.row.rank], by_row[grid.column.rank]
     fitting = {
         "ab": ((len(a), width), (height, b.shape[1])),

@@ -39,13 +39,15 @@ class Ulysses:
             for own, kv in zip(queries, keys, strict=True)
         ]
         counts = [len(queries[axis.rank]), len(keys[axis.rank]), len(keys[axis.rank])]
-        sent, received = [x.shape[:2].numel() for x in outgoing], [n * sum(counts) for n in tokens]
+        sent = [x.shape[:2].numel() for x in outgoing]
+        received = [n * sum(counts) for n in tokens]
         arrived = Route(axis, Moves(sent, received)).apply(torch.cat([x.flatten(0, 1) for x in outgoing]))
         q, k, v = arrived.view(sum(tokens), sum(counts), size).split(counts, dim=1)
 
         out = self.ring(q, k, v, shards, parts[axis.rank], reach, site)
 
-        sent, received = [n * counts[0] for n in tokens], [tokens[axis.rank] * len(own) for own in queries]
+        sent = [n * counts[0] for n in tokens]
+        received = [tokens[axis.rank] * len(own) for own in queries]
         returned = Route(axis, Moves(sent, received)).apply(out.flatten(0, 1)).split(received)
         shapes = ((tokens[axis.rank], len(own), size) for own in queries)
         return torch.cat([x.view(shape) for x, shape in zip(returned, shapes, strict=True)], dim=1)

@@ -57,7 +57,8 @@ class Work:
     @cached_property
     def units(self) -> float:
         """The MLP units that a token meets in the average layer."""
-        mixture, dense = self.arch.mixture, (1 - self.expert_share) * self.arch.mlp
+        mixture = self.arch.mixture
+        dense = (1 - self.expert_share) * self.arch.mlp
         return dense + (self.expert_share * mixture.units * mixture.routing.chosen if mixture else 0)
 
     @cached_property
@@ -96,7 +97,8 @@ class Case:
         arch, self.layout, (self.rows, self.columns) = work.arch, layout, layout.grid
         self.is_grid = layout.tp_rows is not None
         self.copies = 1 if self.is_grid or choice.sequence_parallel else layout.tp  # of hidden activations
-        self.replicas, self.context = layout.ep * layout.fsdp * layout.dp, layout.cp * layout.ulysses
+        self.replicas = layout.ep * layout.fsdp * layout.dp
+        self.context = layout.cp * layout.ulysses
         self.holders = self.replicas * self.context  # of a dense weight
         self.shards = self.holders // layout.dp if choice.shard_weights or layout.fsdp > 1 else 1
 

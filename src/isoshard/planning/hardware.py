@@ -69,7 +69,8 @@ def preset(name: str, precision: str) -> Hardware:
 def this_machine(device: str, precision: str, ranks: int) -> Hardware:
     """With ``ranks`` sharing its cores and memory, or on a GPU each."""
     if device == "cuda":
-        properties, count = torch.cuda.get_device_properties(), torch.cuda.device_count()
+        properties = torch.cuda.get_device_properties()
+        count = torch.cuda.device_count()
         if known := [name for name in _PRESETS if name in properties.name.lower()]:
             return replace(preset(known[0], precision), memory=properties.total_memory, per_node=count)
         rate, bandwidth = _measured(device, properties.name, precision)
@@ -103,7 +104,8 @@ def host_memory() -> int:
 
 def _measured(device: str, name: str, precision: str) -> tuple[float, float]:
     """The rates of a product and of a copy, on one core or one GPU."""
-    file, key = cache_root() / "hardware.json", f"{name}/{device}/{precision}/{torch.__version__}"
+    file = cache_root() / "hardware.json"
+    key = f"{name}/{device}/{precision}/{torch.__version__}"
     known: dict[str, list[float]] = {}
     with suppress(OSError, ValueError):
         known = json.loads(file.read_bytes())
@@ -112,10 +114,8 @@ def _measured(device: str, name: str, precision: str) -> tuple[float, float]:
         torch.set_num_threads(1)
         try:
             side = 768 if device == "cpu" else 4096
-            a, x = (
-                torch.ones(side, side, dtype=PRECISIONS[precision], device=device),
-                torch.ones(2, 1 << 22, device=device),
-            )
+            a = torch.ones(side, side, dtype=PRECISIONS[precision], device=device)
+            x = torch.ones(2, 1 << 22, device=device)
             known[key] = [
                 2 * side**3 / _best(lambda: matmul(a, a)),
                 x.nbytes / _best(lambda: x[0].copy_(x[1])),

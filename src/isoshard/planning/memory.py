@@ -30,8 +30,10 @@ def _as_placed(case: Case) -> list[Stage]:
 
 def _of_stage(case: Case, stage: Stage, is_gpu: bool) -> dict[str, float]:
     work, choice, narrow, wide = case.work, case.choice, case.work.narrow, case.work.wide
-    tables, layer = case.tables(stage), case.dense_weights + case.expert_weights
-    dense, experts = stage.layers * case.dense_weights + tables, stage.layers * case.expert_weights
+    tables = case.tables(stage)
+    layer = case.dense_weights + case.expert_weights
+    dense = stage.layers * case.dense_weights + tables
+    experts = stage.layers * case.expert_weights
     # Experts have fewer holders, since those along ep have other ones.
     spread = dense + experts * case.layout.ep
     kept = (
@@ -104,7 +106,8 @@ def _activations(case: Case, stage: Stage, is_gpu: bool) -> float:
 
 def _working(case: Case, stage: Stage, is_gpu: bool) -> float:
     """What comes and goes: a layer's backward, and the loss."""
-    arch, work, tokens, scale = case.arch, case.work, case.inner_tokens, 4 if is_gpu else 1
+    arch, work, tokens = case.arch, case.work, case.inner_tokens
+    scale = 4 if is_gpu else 1
     is_replayed = case.choice.recompute in ("most", "full")
     tile = min(1, TILE_TOKENS * scale / tokens) if is_replayed and not arch.mixture else 1
     mlp = tokens * tile * (2 + arch.is_gated) * case.units * (1 + is_replayed)

@@ -101,10 +101,8 @@ def _micro_sizes(work: Work, layout: Layout, hardware: Hardware, given: Given) -
     """The largest first, and none that would make the same micro-batches as a larger one."""
     if given.micro_tokens:
         return [given.micro_tokens]
-    most, documents = (
-        default_micro_tokens(layout, hardware.is_gpu),
-        math.ceil(work.documents / (layout.ep * layout.fsdp * layout.dp)),
-    )
+    most = default_micro_tokens(layout, hardware.is_gpu)
+    documents = math.ceil(work.documents / (layout.ep * layout.fsdp * layout.dp))
     sizes = {
         min(max(1, size // work.length), documents): size for size in (most // 8, most // 4, most // 2, most)
     }

@@ -26,14 +26,17 @@ def _replays(case: Case) -> bool:
 def _tensor(case: Case) -> float:
     arch, work, size = case.arch, case.work, case.layout.tp
     backward, frozen = work.is_training, bool(work.lora_rank)
-    whole, targets = work.tokens * arch.hidden * work.narrow * (size - 1), work.tokens * work.target_share
+    whole = work.tokens * arch.hidden * work.narrow * (size - 1)
+    targets = work.tokens * work.target_share
     ends = whole * (1 + work.target_share) * (1 + backward) + 2 * work.wide * targets * size * (size - 1)
     # A second run skips the MLP's last product, unless a norm or the experts' shares need its result.
-    again, last_again = _replays(case), _replays(case) * max(arch.ends_in_norm, work.expert_share)
+    again = _replays(case)
+    last_again = _replays(case) * max(arch.ends_in_norm, work.expert_share)
     if case.is_grid:
         return ends + arch.layers * _grid_layer(case, again, last_again) + _grid_ends(case)
     if case.copies > 1:
-        attention, mlp = 2 + 2 * backward + 2 * again, 2 + 2 * backward + 2 * last_again
+        attention = 2 + 2 * backward + 2 * again
+        mlp = 2 + 2 * backward + 2 * last_again
         saved_inputs = backward and case.choice.recompute != "none"
         return ends + arch.layers * whole * (attention + mlp * work.mlp_rows + saved_inputs)
     block = 2 + backward * (3 - frozen)
@@ -41,11 +44,10 @@ def _tensor(case: Case) -> float:
 
 
 def _grid_layer(case: Case, again: float, last_again: float) -> float:
-    arch, work, width = case.arch, case.work, case.arch.heads * case.arch.head_size
-    qkv, passes = (
-        width + 2 * case.all_kv_heads * arch.head_size,
-        1 + work.is_training * (2 - bool(work.lora_rank)),
-    )
+    arch, work = case.arch, case.work
+    width = case.arch.heads * case.arch.head_size
+    qkv = width + 2 * case.all_kv_heads * arch.head_size
+    passes = 1 + work.is_training * (2 - bool(work.lora_rank))
     mlp_weights = ((case.dense_weights + case.expert_weights) * case.layout.tp) - (
         (case.qkv_width + case.heads * arch.head_size) * arch.hidden * case.columns
     )
@@ -64,7 +66,8 @@ def _grid_layer(case: Case, again: float, last_again: float) -> float:
 
 
 def _grid_ends(case: Case) -> float:
-    names, work, targets = case.arch.names, case.work, case.work.tokens * case.work.target_share
+    names, work = case.arch.names, case.work
+    targets = case.work.tokens * case.work.target_share
     dense = _summa(case, targets * case.arch.hidden, case.arch.hidden**2) * (1 + 2 * work.is_training)
     return _norm(case, targets + work.tokens * bool(names.embedding_norm)) + dense * bool(names.head_dense)
 
@@ -88,7 +91,8 @@ def _ulysses(case: Case) -> float:
 
 def _ring(case: Case) -> float:
     """Under a causal mask, half of the ranks need only the earlier of another's two pieces."""
-    arch, work, others = case.arch, case.work, case.layout.cp * case.rows - 1
+    arch, work = case.arch, case.work
+    others = case.layout.cp * case.rows - 1
     if not case.cut_documents:
         return 0.0
     rows = work.tokens * case.cut_documents / case.micro_documents * others * (0.75 if arch.causal else 1)
@@ -107,13 +111,15 @@ def _experts(case: Case) -> float:
 
 
 def _pipeline(case: Case) -> float:
-    work, links = case.work, case.layout.pp * case.choice.interleave - 1 if case.layout.pp > 1 else 0
+    work = case.work
+    links = case.layout.pp * case.choice.interleave - 1 if case.layout.pp > 1 else 0
     return links * work.tokens * case.arch.hidden * work.narrow * case.copies * (1 + work.is_training)
 
 
 def _weights(case: Case) -> dict[str, float]:
     arch, work, layout, batches = case.arch, case.work, case.layout, case.micro_batches
-    table, width = arch.vocabulary * arch.hidden, 2 * (arch.heads + case.all_kv_heads) * arch.head_size
+    table = arch.vocabulary * arch.hidden
+    width = 2 * (arch.heads + case.all_kv_heads) * arch.head_size
     mlp = (2 + arch.is_gated) * (1 - work.expert_share) * arch.mlp
     dense = arch.layers * arch.hidden * (width + mlp) + table * (2 - (arch.tied and layout.pp == 1))
     dense += case.position_weights + arch.hidden**2 * bool(arch.names.head_dense)
@@ -123,7 +129,8 @@ def _weights(case: Case) -> dict[str, float]:
     def copies(own: float, of_experts: float, holders: int) -> float:
         return own * (holders - 1) + of_experts * max(holders / layout.ep - 1, 0)
 
-    trained_experts, is_sharded = 0 if work.lora_rank else experts, case.shards > 1
+    trained_experts = 0 if work.lora_rank else experts
+    is_sharded = case.shards > 1
     summed = (work.narrow if batches == 1 and not is_sharded else work.wide) + work.narrow
     ends = table * summed * (arch.tied and layout.pp > 1 and not work.lora_rank)
     if not is_sharded:

@@ -63,7 +63,8 @@ def benchmark(options: ModelOptions, steps: int, layers_only: bool, trace: Path 
     if options.seq_len is None:
         length = max(2, min(length, options.batch_tokens))
     count = max(1, options.batch_tokens // length)
-    launch, arch = Launch.plan(options, folder, count, length), folder.architecture
+    launch = Launch.plan(options, folder, count, length)
+    arch = folder.architecture
     targets = 0 if layers_only else length - 1 if arch.causal else math.ceil(MASK_RATE * length)
     if trace is not None:
         trace.mkdir(parents=True, exist_ok=True)
@@ -130,7 +131,9 @@ def _bench_rank(
     mesh: Mesh, launch: Launch, count: int, length: int, steps: int, layers_only: bool, trace: Path | None
 ) -> tuple[str, list[tuple[float, float, float]], RankReport]:
     model = launch.load_model(mesh, LayersAlone if layers_only else Model)
-    optimizer, watch, times = Optimizer(model, lr=default_lr("stored")), Stopwatch(model), []
+    optimizer = Optimizer(model, lr=default_lr("stored"))
+    watch = Stopwatch(model)
+    times = []
     for step in range(WARMUP_STEPS + steps):
         documents = random_documents(launch.folder.architecture, count, length, launch.options.seed + step)
         watch.forward, watch.activations, sent = 0.0, None, mesh.job.log.sent

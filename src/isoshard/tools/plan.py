@@ -42,7 +42,9 @@ class Plan:
 
 
 def plan(options: ModelOptions, cluster: Cluster, count: int) -> Plan:
-    folder, devices, given = open_model(replace(options, init="random")), cluster.devices, given_by(options)
+    folder = open_model(replace(options, init="random"))
+    devices = cluster.devices
+    given = given_by(options)
     is_local = cluster.hardware == "local"
     precision = likely_precision(options, choose_device(options.device)) if is_local else options.precision
     precision = "bf16" if precision == "auto" else precision

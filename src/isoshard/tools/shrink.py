@@ -12,7 +12,8 @@ _VOCABULARY, _UNITS, _HEAD_SIZE = 8191, 509, 16  # primes, so that no layout div
 
 def shrink(model: ModelFolder, most_parameters: float, least_layers: int, scratch: Path) -> ModelFolder:
     """With random weights. It loses layers first, and width only if it must, but never heads or experts."""
-    config, arch = parse_config(model.path / "config.json"), model.architecture
+    config = parse_config(model.path / "config.json")
+    arch = model.architecture
 
     def changed(**values: Any) -> ModelFolder:
         for name, value in values.items():

@@ -123,7 +123,8 @@ def _against_one_device(launch: Launch, documents: list[Document]) -> Verdict:
             Model(launch.folder, lone_mesh(launch.device), precision=precision, **same), documents
         )
 
-    actual, expected = launch.run(_on_layout, launch, documents)[0], on_one_device(options.precision)
+    actual = launch.run(_on_layout, launch, documents)[0]
+    expected = on_one_device(options.precision)
     noise = dict.fromkeys(["loss", *expected[1]], TOLERANCES[torch.float64] / _NOISE_MARGIN)
     if options.precision in _WIDER:
         noise = errors(expected, on_one_device(_WIDER[options.precision]))
@@ -137,7 +138,8 @@ def _against_transformers(launch: Launch, documents: list[Document], scratch: Pa
     arch = launch.folder.architecture
     mixture = arch.mixture and arch.mixture._replace(routing=arch.mixture.routing._replace(balancing=0.0))
     plain = replace(arch, mixture=mixture, embedding_dropout=0.0, attention_dropout=0.0, residual_dropout=0.0)
-    folder, path = replace(launch.folder, architecture=plain), launch.folder.path
+    folder = replace(launch.folder, architecture=plain)
+    path = launch.folder.path
     model = Model(folder, lone_mesh(launch.device), precision="fp32", seed=launch.options.seed)
     if folder.stored is None:  # in fp32, whatever dtype the config names
         exact = {name: tensor._replace(dtype=torch.float32) for name, tensor in model.whole.tensors.items()}

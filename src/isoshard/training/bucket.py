@@ -104,7 +104,8 @@ class Bucket:
 
     def __init__(self, shards: Axis, replicas: Axis, contents: Sequence[Run], storage: Storage) -> None:
         self._shards, self._replicas, self._workspace = shards, replicas, storage.workspace
-        self.is_sharded, self.is_frozen = shards.size > 1, contents[0].weight.is_frozen
+        self.is_sharded = shards.size > 1
+        self.is_frozen = contents[0].weight.is_frozen
         self.slots: list[Slot] = []
         end = matrices_end = 0
         # Matrices come first, so that weight decay applies to one stretch of each share.
@@ -118,7 +119,8 @@ class Bucket:
         holders = shards.size * replicas.size
         size = _round_up(end, ALIGNMENT * holders) // holders
         self._start = (shards.rank * replicas.size + replicas.rank) * size
-        self._part_sizes, self._share_sizes = [size * replicas.size] * shards.size, [size] * replicas.size
+        self._part_sizes = [size * replicas.size] * shards.size
+        self._share_sizes = [size] * replicas.size
         self.decayed = min(max(_round_up(matrices_end, ALIGNMENT) - self._start, 0), size)
         first, last = (index * size * replicas.size for index in (shards.rank, shards.rank + 1))
         # Those that this rank keeps.
@@ -190,7 +192,8 @@ class Bucket:
         """Start summing the step's gradient over the replicas, unless that has begun."""
         if self._reduced is None:
             self.settle()
-            part, self._part_sum = self._take_terms() if self._part_sum is None else self._part_sum, None
+            part = self._take_terms() if self._part_sum is None else self._part_sum
+            self._part_sum = None
             dtype = self.master.dtype if self._replicas.size > 1 else None
             self._reduced = self._replicas.scatter_sum(part, self._share_sizes, dtype)
 

@@ -65,8 +65,12 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path, manifest = path, _read_manifest(path / MANIFEST)
-        self.step, self.updates, self.progress = manifest["step"], manifest["updates"], manifest["progress"]
-        self.kinds, self.dtype, self.files = manifest["kinds"], DTYPES[manifest["dtype"]], manifest["files"]
+        self.step = manifest["step"]
+        self.updates = manifest["updates"]
+        self.progress = manifest["progress"]
+        self.kinds = manifest["kinds"]
+        self.dtype = DTYPES[manifest["dtype"]]
+        self.files = manifest["files"]
         self.tensors = {
             name: Global(tuple(x["shape"]), DTYPES[x["dtype"]], x["frozen"])
             for name, x in manifest["tensors"].items()

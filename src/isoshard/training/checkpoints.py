@@ -62,7 +62,8 @@ class Checkpoints:
         note: Callable[[str], None] = warnings.warn,
     ) -> None:
         require_at_least("keep", keep, 1)
-        self._folder, self._optimizer, self._model = Path(folder).resolve(), optimizer, optimizer.model
+        self._folder = Path(folder).resolve()
+        self._optimizer, self._model = optimizer, optimizer.model
         self._keep, self._note, self._mesh = keep, note, optimizer.model.mesh
         self._unique, steps = self._mesh.job.gather_objects(
             (uuid.uuid4().hex[:8], saved_steps(self._folder))

@@ -65,7 +65,9 @@ class Layers:
         prepare: Mix | None = None,
     ) -> nn.Module:
         """With its four projections. ``prepare(q, k, positions)`` may change each head, as rotation does."""
-        layout, kv_heads, at = self._layout, kv_heads or heads, f"{self._new(name)}."
+        layout = self._layout
+        kv_heads = kv_heads or heads
+        at = f"{self._new(name)}."
         if heads % kv_heads or heads < self._mesh.layout.grid[1] * self._mesh.ulysses.size:
             raise InputError(
                 f"{name} has {heads} heads, which must be a multiple of its {kv_heads} KV heads "

@@ -40,7 +40,8 @@ def summed_loss(
     total, targets = 0.0, 0
     for documents in data.steps(batch_tokens):
         started, loss = time.perf_counter(), model.evaluate(documents)
-        total, targets = total + (loss or 0.0) * model.targets, targets + model.targets
+        total = total + (loss or 0.0) * model.targets
+        targets = targets + model.targets
         if show is not None:
             show(loss, sum(map(len, documents)), time.perf_counter() - started)
     return total, targets

@@ -45,7 +45,8 @@ class Gathering:
 
     def visit(self, unit: nn.Module, following: nn.Module | None) -> None:
         """Have ``unit``'s weights whole and ``following``'s on their way, and let all others go."""
-        (buckets, weights), (next_buckets, _) = self._needs(unit), self._needs(following)
+        buckets, weights = self._needs(unit)
+        next_buckets, _ = self._needs(following)
         self._keep({*buckets, *next_buckets}, weights)
         for bucket in (*buckets, *next_buckets):
             bucket.gather()

@@ -93,7 +93,8 @@ class Model:
         if precision == "auto":
             precision = "bf16" if all(mesh.job.gather_objects(has_bf16(mesh.device))) else "fp32"
         self.precision, self._micro_tokens, self._seed = precision, micro_tokens, seed
-        self.lora, self._is_tuned = Lora.of(lora_rank, lora_alpha), kernels == "tuned"
+        self.lora = Lora.of(lora_rank, lora_alpha)
+        self._is_tuned = kernels == "tuned"
         if self._is_tuned:
             require_compiler(mesh.device)
         self.step = self.targets = 0
@@ -109,7 +110,8 @@ class Model:
         weights = [module for module in self.module.modules() if isinstance(module, Weight)]
         for weight in weights:
             weight.is_frozen = self.lora is not None and not any(map(is_adapter, weight.shapes))
-        is_sharded, units = shard_weights or mesh.fsdp.size > 1, [stage.units() for stage in stages]
+        is_sharded = shard_weights or mesh.fsdp.size > 1
+        units = [stage.units() for stage in stages]
         self.state = ShardedState(units, mesh, PRECISIONS[precision], is_sharded, offload_optimizer)
         self.folder.require_tensors(
             {name: x for name, x in self.state.shapes.items() if not is_adapter(name)}
@@ -211,7 +213,8 @@ class Model:
         bucket.round()
 
     def _micro_batches(self, documents: Sequence[Document], step_key: int | None) -> list[Tokens]:
-        examples, mesh = to_examples(documents, self.folder, step_key), self.mesh
+        examples = to_examples(documents, self.folder, step_key)
+        mesh = self.mesh
         self.targets = sum(example.targets for example in examples)
         step = Step(step_key, sum(map(len, examples)))
         replicas = mesh.layout.peers(mesh.rank, *_DATA_AXES)

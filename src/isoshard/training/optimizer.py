@@ -57,10 +57,8 @@ class Optimizer:
         # The device decides for itself whether to update, and the host reads the norm afterwards.
         norm, home = self._state.gradient_norm(), self._state.home
         scale = (self._clip / (norm + 1e-6)).clamp_(max=1) if self._clip else torch.ones_like(norm)
-        scale, is_unsound = (
-            scale.to(home, wide(self._state.dtype)),
-            (~norm.isfinite()).to(home, torch.float32),
-        )
+        scale = scale.to(home, wide(self._state.dtype))
+        is_unsound = (~norm.isfinite()).to(home, torch.float32)
         self._state.update(lambda bucket: self._update(bucket, scale, is_unsound), self._state.trained)
         if not math.isfinite(value := norm.item()):
             raise NotFiniteError(

@@ -90,7 +90,8 @@ class TrainOptions:
 
     def learning_rate(self, step: int, steps: int) -> float:
         """The rate of ``step``, counted from 1. As in Transformers, a warm-up starts from 0."""
-        done, warmup = step - 1, steps * 3 // 100 if self.warmup is None else self.warmup
+        done = step - 1
+        warmup = steps * 3 // 100 if self.warmup is None else self.warmup
         if done < warmup:
             return self.lr * done / warmup
         progress = (done - warmup) / (steps - warmup)

@@ -29,9 +29,13 @@ Json = dict[str, Any]
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._lock, self._record = path, path / LOCK_FILE, path / "run.json"
-        self.checkpoints, self.metrics = path / "checkpoints", path / "metrics.jsonl"
-        self.source, self.spare = path / "source", path / "source" / "spare.safetensors"
+        self.path = path
+        self._lock = path / LOCK_FILE
+        self._record = path / "run.json"
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.source = path / "source"
+        self.spare = path / "source" / "spare.safetensors"
 
     def read(self) -> Json | None:
         """The run's record, or None if the folder is new or empty. Any other folder is refused."""

@@ -50,7 +50,8 @@ def _in_rounds(is_forward: bool, ranks: int, chunks: int, micro_batches: int) ->
 
 def place_layers(layers: Sequence[float], first: float, last: float, ranks: int, chunks: int) -> list[range]:
     """Each stage's layers, at least one, given their costs and those of the embedding and the head."""
-    totals, stages = np.cumsum([0, *layers], dtype=np.float64), ranks * chunks
+    totals = np.cumsum([0, *layers], dtype=np.float64)
+    stages = ranks * chunks
 
     def unevenness(counts: list[int]) -> tuple[float, ...]:
         costs = np.diff(totals[np.cumsum([0, *counts])])

@@ -42,7 +42,8 @@ def choose_seams(
 
 def stage_layers(arch: Architecture, ranks: int, chunks: int) -> list[range]:
     length = min(_TYPICAL_LENGTH, arch.max_positions)
-    layers, head = [layer_cost(arch, index, length) for index in range(arch.layers)], head_cost(arch, length)
+    layers = [layer_cost(arch, index, length) for index in range(arch.layers)]
+    head = head_cost(arch, length)
     return place_layers(
         layers, _EMBEDDING_SHARE * head, head * (1 if arch.causal else MASK_RATE), ranks, chunks
     )

@@ -80,14 +80,18 @@ class ContextParallel:
     @torch.no_grad()
     def _require_honoured(self) -> None:
         """Tokens in another order must give the same logits, or something besides attention mixes them."""
-        model, config, device = self.model, self.model.config.get_text_config(), self._mesh.device
+        model = self.model
+        config = self.model.config.get_text_config()
+        device = self._mesh.device
         kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
         if kinds:
             _refuse(model, f"has layers of the kind {min(kinds)}")
         if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
             _refuse(model, "has rotary frequencies that depend on the length")
-        positions, was_training = torch.arange(_PROBE_TOKENS, device=device), model.training
-        ids, order = (positions * 7 + 3) % config.vocab_size, positions * 5 % _PROBE_TOKENS
+        positions = torch.arange(_PROBE_TOKENS, device=device)
+        was_training = model.training
+        ids = (positions * 7 + 3) % config.vocab_size
+        order = positions * 5 % _PROBE_TOKENS
         call = _Call(Context([_PROBE_TOKENS], Mesh(Layout(), Job(device))), "probe", order)
         try:
             expected = model.eval()(input_ids=ids[None], use_cache=False).logits[0, order].float()
@@ -137,7 +141,8 @@ def _attention(
         or v.shape[-1] != q.shape[-1]
     ):
         _refuse(module, "has attention that is not causal, or values of another size than its queries")
-    call, (q, k, v) = isoshard_call, (x[0].transpose(0, 1).to(v.dtype) for x in (q, k, v))
+    call = isoshard_call
+    q, k, v = (x[0].transpose(0, 1).to(v.dtype) for x in (q, k, v))
     call.windows.append(sliding_window)
     q = q if scaling is None else q * (scaling * q.shape[-1] ** 0.5)
     if call.order is not None:

@@ -68,7 +68,8 @@ def _train_rank(
     mesh: Mesh, setup: Setup, options: TrainOptions, settings: Json, stop: StopRequest
 ) -> tuple[int, int]:
     """The steps that are done, and those that the run is to have."""
-    folder, note = RunFolder(options.out), setup.reporter.note if mesh.rank == 0 else lambda _: None
+    folder = RunFolder(options.out)
+    note = setup.reporter.note if mesh.rank == 0 else lambda _: None
     with stop.listening(is_launcher=False), folder.claimed(mesh):
         model = setup.load_model(mesh)
         if mesh.rank == 0:

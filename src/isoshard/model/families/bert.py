@@ -36,7 +36,8 @@ def bert(config: Settings) -> Architecture:
     config.require("is_decoder", False)
     config.require("is_causal", False)
     config.accept("directionality", "pooler_.*", "classifier_dropout")  # for heads that are not trained here
-    vocabulary, heads = config.size("vocab_size"), config.size("num_attention_heads")
+    vocabulary = config.size("vocab_size")
+    heads = config.size("num_attention_heads")
     tied = bool(config.get("tie_word_embeddings"))
     return Architecture(
         vocabulary=vocabulary,

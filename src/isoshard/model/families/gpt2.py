@@ -28,7 +28,9 @@ def gpt2(config: Settings) -> Architecture:
     config.require("is_causal", True)
     # These concern rounding, heads that a language model lacks, and nothing at all.
     config.accept("reorder_and_upcast_attn", "summary_.*", "n_ctx", "n_special", "predict_special_tokens")
-    hidden, heads, layers = config.size("n_embd"), config.size("n_head"), config.size("n_layer")
+    hidden = config.size("n_embd")
+    heads = config.size("n_head")
+    layers = config.size("n_layer")
     return Architecture(
         vocabulary=config.size("vocab_size"),
         hidden=hidden,

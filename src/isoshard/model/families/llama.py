@@ -35,8 +35,10 @@ def decoder(
     config.require("architectures", [f"{family}ForCausalLM"])
     config.require("hidden_act", "silu", "swish")
     config.require("is_causal", True)
-    vocabulary, hidden = config.size("vocab_size"), config.size("hidden_size")
-    heads, kv_heads = config.size("num_attention_heads"), config.size("num_key_value_heads")
+    vocabulary = config.size("vocab_size")
+    hidden = config.size("hidden_size")
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads")
     head_size = hidden // heads if config.get("head_dim") is None else config.size("head_dim")
     if heads % kv_heads:
         raise InputError(f"num_attention_heads={heads} is not a multiple of num_key_value_heads={kv_heads}")

@@ -41,7 +41,8 @@ def qwen3_moe(config: Settings) -> Architecture:
 
 def _routing(config: Settings, renormalise: bool) -> Routing:
     config.accept("output_router_logits")
-    experts, chosen = config.size("num_local_experts"), config.size("num_experts_per_tok")
+    experts = config.size("num_local_experts")
+    chosen = config.size("num_experts_per_tok")
     if chosen > experts:
         raise InputError(f"num_experts_per_tok={chosen} is more than the {experts} experts")
     return Routing(experts, chosen, renormalise, max(config.get("router_aux_loss_coef") or 0.0, 0.0))
