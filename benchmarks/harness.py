@@ -32,6 +32,18 @@ def launch(contender: str, worker: str, *arguments: str) -> list[dict]:
     return reports
 
 
+def run_isoshard(*arguments: object) -> str:
+    """The command's standard output."""
+    return run_python("-m", "isoshard", *arguments)
+
+
+def run_python(*arguments: object) -> str:
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr[-4000:])
+    return done.stdout
+
+
 def table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
     """Rows that a generator makes are printed as they come."""
     print(f"\n{title}\n")

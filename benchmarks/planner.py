@@ -2,12 +2,10 @@
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from harness import table
+from harness import run_isoshard, table
 
 from isoshard.mesh.layout import Layout
 
@@ -73,4 +71,4 @@ def _row(name: str, layout: str, is_chosen: bool, predicted: dict, report: dict,
 
 
 def _isoshard(*arguments: str) -> dict:
-    return json.loads(subprocess.check_output([sys.executable, "-m", "isoshard", *arguments, "--json"]))
+    return json.loads(run_isoshard(*arguments, "--json"))

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import balancing
+import convergence
 import memory
 import planner
 import storage
@@ -77,20 +78,21 @@ def main() -> None:
     parts |= {"partition": memory.partition, "capacity": memory.capacity}
     parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}
     parts |= {"planner": planner.compare, "save": storage.saving, "prepare": storage.preparing}
+    parts |= {"convergence": convergence.layouts, "fp8": convergence.fp8}
     everything = list(parts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}")
-    parser.add_argument("--chats", type=Path, help="a .jsonl file of chats, for workload C")
-    parser.add_argument("--text", type=Path, help="a text file of about a megabyte, for prepare")
+    parser.add_argument("--chats", type=Path, help="a .jsonl file of chats")
+    parser.add_argument("--text", type=Path, help="a text file of about a megabyte")
+    parser.add_argument("--plots", type=Path, default=Path("docs"), help="the folder for plots")
     parser.add_argument("--rounds", type=int, default=2, help="how often each contender takes its turn")
     parser.add_argument("--only", default="", help="a regular expression that picks contenders")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(everything):
         parser.error(f"{', '.join(unknown)} is not among {', '.join(everything)}")
-    if "C" in options.parts and options.chats is None:
-        parser.error("workload C needs --chats")
-    if "prepare" in options.parts and options.text is None:
-        parser.error("prepare needs --text")
+    for option, needing in (("chats", {"C", "convergence", "commands"}), ("text", {"prepare", "fp8"})):
+        if getattr(options, option) is None and (lacking := needing & set(options.parts)):
+            parser.error(f"--{option} is needed for {', '.join(sorted(lacking))}")
     for part in options.parts:
         parts[part](options)
 
