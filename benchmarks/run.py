@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import balancing
+import commands
 import convergence
 import memory
 import planner
@@ -78,7 +79,7 @@ def main() -> None:
     parts |= {"partition": memory.partition, "capacity": memory.capacity}
     parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}
     parts |= {"planner": planner.compare, "save": storage.saving, "prepare": storage.preparing}
-    parts |= {"convergence": convergence.layouts, "fp8": convergence.fp8}
+    parts |= {"convergence": convergence.layouts, "fp8": convergence.fp8, "commands": commands.compare}
     everything = list(parts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}")

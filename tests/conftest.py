@@ -12,7 +12,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Only the ranks of ``on_device`` see a GPU, so that all other tests are the same on every machine.
+# Only the ranks of the fixtures below see a GPU, so that all other tests are the same on every machine.
 HAS_GPU, GPUS = torch.cuda.device_count() > 0, os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -44,6 +44,16 @@ def on_device(request):
     run = partial(pools.run)
     run.device = request.param
     yield run
+    pools.close()
+
+
+@pytest.fixture(scope="session")
+def on_gpu():
+    """``on_gpu(main, *args)`` is the result of one rank on a GPU."""
+    if not HAS_GPU:
+        pytest.skip("there is no GPU")
+    pools = Pools(partial(separate_machines, "cuda", GPUS), is_own_process=True)
+    yield lambda main, *args: pools.run(main, "dp=1", *args)[0]
     pools.close()
 
 

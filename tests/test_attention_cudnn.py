@@ -7,11 +7,10 @@ import torch
 from plain import plain_attention
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from isoshard.kernels.attention import merge
+from isoshard.kernels.attention import kernel_for, merge
 from isoshard.kernels.attention_cudnn import Cudnn
-from isoshard.kernels.block import EVERYTHING, Block, Reach
-
-CAUSAL = Reach(None, 0)
+from isoshard.kernels.block import CAUSAL, EVERYTHING, Block, Reach
+from isoshard.kernels.tuning import tuned
 
 
 def _expanded(x, q):
@@ -136,14 +135,18 @@ def test_what_it_takes():
     assert not takes(reach=EVERYTHING, keys=(1000, 1000))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("reach", [CAUSAL, EVERYTHING])
-def test_on_a_gpu(reach):
+def test_on_a_gpu(on_gpu, reach):
+    def compute(mesh, *tensors):
+        if torch.cuda.get_device_capability() < (9, 0):
+            return None
+        tensors = [x.to(mesh.device) for x in tensors]
+        with tuned(True):
+            assert type(kernel_for(tensors[0], block, False)) is Cudnn
+        return ours(block, *tensors, torch.bfloat16)
+
     block = Block((512, 512), (512, 512), reach, (2, 2))
     tensors = inputs(block, 128, dtype=torch.bfloat16)
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("needs Hopper")
-    assert Cudnn.takes(tensors[0].cuda(), block)
-    actual = ours(block, *(x.cuda() for x in tensors), torch.bfloat16)
+    actual = on_gpu(compute, *tensors) or pytest.skip("needs Hopper")
     for mine, truth in zip(actual, plain(block, *tensors), strict=True):
-        assert (mine.cpu() - truth).norm() < torch.finfo(torch.bfloat16).eps * truth.norm()
+        assert (mine - truth).norm() < torch.finfo(torch.bfloat16).eps * truth.norm()

@@ -13,9 +13,10 @@ import pytest
 import torch
 from plain import plain_mask, visible
 
-from isoshard.kernels.attention import merge
+from isoshard.kernels.attention import kernel_for, merge
 from isoshard.kernels.block import EVERYTHING, Block, Reach
 from isoshard.kernels.dropout import Mask, Site
+from isoshard.kernels.tuning import tuned
 
 triton = pytest.importorskip("triton")
 
@@ -239,14 +240,41 @@ def test_what_it_takes():
     assert not Triton.takes(torch.empty(9, 2, 64, dtype=torch.bfloat16))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("is_tuned", "has_dropout", "lengths", "kernel"),
+    [
+        (False, False, (512, 512), "Flash"),
+        (False, True, (512, 512), "Tiles"),
+        (True, False, (512, 512), "Cudnn"),
+        (True, False, (512, 100), "Flash"),
+        (True, True, (512, 512), "Triton"),
+    ],
+)
+def test_the_kernel_that_an_h100_is_given(is_tuned, has_dropout, lengths, kernel):
+    block, chip = (
+        Block(lengths, lengths, CAUSAL, (2,)),
+        SimpleNamespace(shared_memory_per_block_optin=227 * 1024),
+    )
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.multiple(
+            torch.cuda, get_device_capability=lambda _: (9, 0), get_device_properties=lambda _: chip
+        ),
+        mock.patch.multiple(torch.backends.cuda, can_use_cudnn_attention=bool, can_use_flash_attention=bool),
+        tuned(is_tuned),
+    ):
+        assert type(kernel_for(inputs(block, 64, torch.bfloat16)[0], block, has_dropout)).__name__ == kernel
+
+
 @pytest.mark.parametrize("reach", REACHES, ids=str)
 @pytest.mark.parametrize(("size", "rate"), [(20, 0.1), (64, 0), (64, 0.1), (128, 0), (128, 0.1), (256, 0.1)])
-def test_on_a_gpu(reach, size, rate):
+def test_on_a_gpu(on_gpu, reach, size, rate):
+    def twice(mesh, *tensors):
+        tensors = [x.to(mesh.device) for x in tensors]
+        return Triton.takes(tensors[0]) and [ours(block, rate, *tensors) for _ in range(2)]
+
     block = Block((1, 700, 129), (1, 700, 129), reach._replace(after=1) if reach == (0, 0) else reach, (1, 3))
     tensors = inputs(block, size, torch.bfloat16)
-    if not Triton.takes(tensors[0].cuda()):
-        pytest.skip("too little shared memory")
-    first, again = (ours(block, rate, *(x.cuda() for x in tensors)) for _ in range(2))
+    first, again = on_gpu(twice, *tensors) or pytest.skip("too little shared memory")
     assert all(map(torch.equal, first, again))
     assert_only_rounded(first, plain(block, rate, *tensors), torch.bfloat16)

@@ -1,6 +1,5 @@
 """Whole steps on a GPU over NCCL, against the CPU's. Without a GPU, the same cases still run over Gloo.
 
-On a GPU: pytest tests/test_devices.py -k cuda
 Set ISOSHARD_REHEARSE to run over Gloo the cases that only a GPU needs.
 """
 

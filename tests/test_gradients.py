@@ -118,7 +118,7 @@ def test_evaluation_counts_each_document_once(on_ranks, case, layout, lengths):
 @pytest.mark.parametrize("layout", ["dp=1", "tp=3", "tp=2x2"])
 def test_the_loss_in_many_chunks(on_ranks, case, family, layout):
     def in_chunks(mesh, *args):
-        with mock.patch("isoshard.parallel.loss.CHUNK_LOGITS", 200):
+        with mock.patch.multiple("isoshard.parallel.loss", CHUNK_LOGITS=200, LEAST_ROWS=1):
             return ranks.step(mesh, *args)
 
     folder, _, expected = case(family)

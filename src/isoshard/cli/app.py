@@ -1,9 +1,12 @@
 """The ``isoshard`` command."""
 
+import atexit
+import gc
 import json
 import os
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -38,6 +41,7 @@ from isoshard.cli.tables import bench_tables, plan_tables
 from isoshard.cli.terminal import Terminal
 from isoshard.errors import InputError, PeerLostError, RunError
 from isoshard.mesh.orphans import end_with_torchrun
+from isoshard.mesh.standby import standing_by
 from isoshard.training import options
 from isoshard.training.options import BATCH_TOKENS, Cluster, ModelOptions, TrainOptions, default_lr
 
@@ -257,8 +261,11 @@ def export(
 
 def main() -> None:
     end_with_torchrun()
+    atexit.register(gc.freeze)  # or the interpreter spends a second collecting PyTorch's modules
+    starts_ranks = sys.argv[1:2] in (["train"], ["eval"], ["bench"], ["verify"])
     try:
-        app(prog_name="isoshard")
+        with standing_by() if starts_ranks else nullcontext():
+            app(prog_name="isoshard")
     except InputError as error:
         _fail(error, status=2)
     except (RunError, OSError) as error:

@@ -5,16 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isoshard.kernels.attention_cudnn import Cudnn
 from isoshard.kernels.attention_flash import Flash
 from isoshard.kernels.attention_tiles import Tiles
 from isoshard.kernels.block import Block, Kernel
 from isoshard.kernels.dropout import Mask
 from isoshard.kernels.memo import is_recomputed, remembered
+from isoshard.kernels.tuning import is_tuned
 
 
 def kernel_for(q: Tensor, block: Block, has_dropout: bool) -> Kernel:
+    """The first that takes the case, from the fastest down."""
+    if is_tuned() and not has_dropout and Cudnn.takes(q, block):
+        return Cudnn(block, q.device)
     if not has_dropout and Flash.takes(q):
         return Flash(block, q.device)
+    if is_tuned() and q.is_cuda:
+        from isoshard.kernels.attention_triton import Triton  # only GPUs have Triton
+
+        if Triton.takes(q):
+            return Triton(block, q.device)
     return Tiles(block, q.dtype, q.device)
 
 

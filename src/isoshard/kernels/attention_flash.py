@@ -3,23 +3,21 @@
 The public wrappers cannot take a merged log-sum-exp in backward, so this calls the operators below them.
 """
 
-from functools import lru_cache
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from isoshard.kernels.block import Block, Reach
+from isoshard.kernels.block import CAUSAL, Block, serving
 from isoshard.kernels.dropout import Mask
-from isoshard.kernels.upload import upload
+from isoshard.kernels.upload import constant
 
 
 class Flash:
     def __init__(self, block: Block, device: torch.device) -> None:
         self._groups, self._device = block.groups, device
-        edges = (_on_device((0, *accumulate(runs)), device) for runs in (block.queries, block.keys))
-        self._arguments = (*edges, max(block.queries), max(block.keys), 0.0, block.reach == Reach(None, 0))
+        edges = (constant((0, *accumulate(runs)), device) for runs in (block.queries, block.keys))
+        self._arguments = (*edges, max(block.queries), max(block.keys), 0.0, block.reach == CAUSAL)
         left, right = (-1 if side is None else side for side in block.reach)
         self._window = {"window_size_left": left, "window_size_right": right}
 
@@ -34,8 +32,8 @@ class Flash:
     def prepare(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, summary: Tensor | None = None
     ) -> list[Tensor]:
-        if (serving := self._serving()) is not None:
-            k, v = k.index_select(1, serving), v.index_select(1, serving)
+        if (heads := self._serving()) is not None:
+            k, v = k.index_select(1, heads), v.index_select(1, heads)
         return [q.contiguous(), k.contiguous(), v.contiguous()]
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
@@ -51,19 +49,13 @@ class Flash:
         tensors = grad.contiguous(), *operands, out.contiguous(), lse.t().contiguous()
         backward = torch.ops.aten._flash_attention_backward
         grad_q, *by_keys = backward(*tensors, *self._arguments, generator, unused, **self._window)
-        if (serving := self._serving()) is not None:
+        if (heads := self._serving()) is not None:
             shape = len(by_keys[0]), len(self._groups), grad.shape[-1]
-            by_keys = [lse.new_zeros(shape).index_add_(1, serving, x.to(lse.dtype)) for x in by_keys]
+            by_keys = [lse.new_zeros(shape).index_add_(1, heads, x.to(lse.dtype)) for x in by_keys]
         return grad_q.to(dtype), by_keys[0].to(dtype), by_keys[1].to(dtype)
 
     def _serving(self) -> Tensor | None:
         """Each query head's KV head, if the groups are too uneven for the kernel to work that out."""
         if len(set(self._groups)) == 1:
             return None
-        heads = tuple(head for head, group in enumerate(self._groups) for _ in range(group))
-        return _on_device(heads, self._device)
-
-
-@lru_cache(maxsize=256)
-def _on_device(values: tuple[int, ...], device: torch.device) -> Tensor:
-    return upload(np.array(values, np.int32), device)
+        return constant(serving(self._groups), self._device)

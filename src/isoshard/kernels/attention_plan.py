@@ -146,6 +146,8 @@ def _band_size(length: int, reach: Reach) -> int:
     """Thin bands waste less on a diagonal and thick ones multiply faster."""
     if reach == Reach(None, None):
         return _padded(math.ceil(length / math.ceil(length / MAX_QUERIES)))
+    if reach.before is not None and reach.after is not None:  # a window has a diagonal on each side
+        length = min(length, max(reach.before + reach.after, 3 * 64))
     size = min(length // 3, math.isqrt(32 * length))
     return min(max(1 << size.bit_length() - 1, MIN_QUERIES), MAX_QUERIES)
 

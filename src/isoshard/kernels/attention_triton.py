@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels import attention_triton_kernels as kernels
-from isoshard.kernels.attention_flash import _on_device
-from isoshard.kernels.block import Block, Reach
-from isoshard.kernels.dropout import Mask
+from isoshard.kernels.block import Block, Reach, serving
+from isoshard.kernels.dropout import Mask, lowest_kept
+from isoshard.kernels.upload import constant, upload
 
 _SHARED_BYTES = 163 * 1024  # what an A100 allows a program, and every shape below fits in
 _FAR = 2**30  # beyond any token, yet a token's index added to it fits in 32 bits
@@ -80,13 +80,13 @@ class Triton:
             own, others, reach = others, own, Reach(reach.after, reach.before)
             programs, pairing = len(groups), (0, *accumulate(groups))
         else:
-            programs, pairing = heads, tuple(head for head, group in enumerate(groups) for _ in range(group))
+            programs, pairing = heads, serving(groups)
         before, after = (_FAR if side is None else min(side, _FAR) for side in reach)
         work = _work(own, others, before, after, shape.own, shape.step, self._device)
         with torch.cuda.device_of(q):
             kernel[len(work) * programs,](
-                *(q, *tensors, work, _on_device(pairing, self._device), tokens, before, after, size**-0.5),
-                lowest_kept=int(self._rate * 2**32) - 2**31,
+                *(q, *tensors, work, constant(pairing, self._device), tokens, before, after, size**-0.5),
+                lowest_kept=lowest_kept(self._rate),
                 kept_scale=1 / (1 - self._rate),
                 DROPOUT=self._rate > 0,
                 HEADS=heads,
@@ -129,4 +129,4 @@ def _work(
     # together, to find in the cache what the others have read.
     order = np.lexsort((start - stop, run, -np.ceil(np.log2(stop - start))))
     work = np.stack([first, last + 1 - first, start, inner_start, inner_stop, stop], axis=1)[order]
-    return torch.from_numpy(work.astype(np.int32)).to(device, non_blocking=True)
+    return upload(work.astype(np.int32), device)

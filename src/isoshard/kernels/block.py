@@ -28,7 +28,7 @@ class Reach(NamedTuple):
         return cls(side, 0 if causal else side)
 
 
-EVERYTHING = Reach(None, None)
+CAUSAL, EVERYTHING = Reach(None, 0), Reach(None, None)
 
 
 class Block(NamedTuple):
@@ -43,6 +43,11 @@ class Block(NamedTuple):
     keys: tuple[int, ...]
     reach: Reach
     groups: tuple[int, ...]
+
+
+def serving(groups: tuple[int, ...]) -> tuple[int, ...]:
+    """Each query head's KV head."""
+    return tuple(head for head, group in enumerate(groups) for _ in range(group))
 
 
 class Kernel(Protocol):

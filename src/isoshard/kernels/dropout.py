@@ -29,8 +29,7 @@ class Mask(NamedTuple):
 
     def kept(self, dtype: torch.dtype) -> Tensor:
         """Ones and zeros, for ``zero_dropped`` on a tensor of ``dtype``."""
-        lowest_kept = int(self.rate * 2**32) - 2**31
-        return (self.rows * self.columns).ge_(lowest_kept).to(_INTEGERS[dtype.itemsize])
+        return (self.rows * self.columns).ge_(lowest_kept(self.rate)).to(_INTEGERS[dtype.itemsize])
 
 
 class Site(NamedTuple):
@@ -43,6 +42,11 @@ class Site(NamedTuple):
         """The mask whose rows have the coordinates ``rows``, which broadcast against each other."""
         keys = fold(self.key, *rows), fold(key_of(self.key, "columns"), columns)
         return Mask(self.rate, *(key.bitwise_or_(1).to(torch.int32) for key in keys))
+
+
+def lowest_kept(rate: float) -> int:
+    """Of the products, as int32."""
+    return int(rate * 2**32) - 2**31
 
 
 def zero_dropped(x: Tensor, kept: Tensor) -> Tensor:

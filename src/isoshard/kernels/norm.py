@@ -74,13 +74,15 @@ def _backward(
         exact = exact - mean
     scaled = grad * scale
     products = scaled * exact
-    sums = [products @ gain] if mean is None else [products @ gain, scaled @ gain]
-    means = width.mean(torch.stack(sums)).unsqueeze(-1)
-    grad_x = scaled.mul_(gain).addcmul_(exact, means[0] * scale.square(), value=-1)
-    grad_bias = None
-    if mean is not None:
-        grad_x, grad_bias = grad_x.sub_(means[1]), grad.flatten(0, -2).sum(0)
-    return grad_x.to(x.dtype), products.flatten(0, -2).sum(0), grad_bias
+    grad_weight = products.flatten(0, -2).sum(0)
+    terms = [products.mul_(gain), scaled.mul_(gain)]
+    means = width.mean(
+        torch.stack([term.sum(dim=-1, keepdim=True) for term in terms[: 1 if mean is None else 2]])
+    )
+    grad_x = scaled.addcmul_(exact, means[0] * scale.square(), value=-1)
+    if mean is None:
+        return grad_x.to(x.dtype), grad_weight, None
+    return grad_x.sub_(means[1]).to(x.dtype), grad_weight, grad.flatten(0, -2).sum(0)
 
 
 _fused_forward, _fused_backward = fusible(_forward), fusible(_backward)

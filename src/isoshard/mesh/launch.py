@@ -5,7 +5,6 @@ import gc
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -20,9 +19,10 @@ import torch
 from isoshard.errors import InputError, RunError
 from isoshard.mesh.job import Job
 from isoshard.mesh.layout import Layout
-from isoshard.mesh.machine import MALLOC_TUNABLES, choose_device, require_devices
+from isoshard.mesh.machine import choose_device, require_devices
 from isoshard.mesh.mesh import Mesh
 from isoshard.mesh.orphans import end_with_torchrun
+from isoshard.mesh.standby import dismiss, launched_ranks, take_supervisor
 from isoshard.mesh.watch import timeout_seconds
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ def run(
         job = _joined(device)
         return [pickle.loads(result) for result in job.gather_objects(cloudpickle.dumps(task(job)))]
     if layout.ranks == 1:
+        dismiss()
         return [task(Job(torch.device(device)))]
     if layout.ranks > MAX_LOCAL_RANKS:
         raise InputError(
@@ -57,11 +58,6 @@ def run(
         )
     require_devices(device, layout.ranks)
     return _run_locally(task, layout.ranks, device)
-
-
-def launched_ranks() -> int | None:
-    """The size of the job that this process was started in, if it was."""
-    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
 @cache
@@ -90,33 +86,14 @@ def _run_locally(task: Callable[[Job], T], ranks: int, device: str) -> list[T]:
     with tempfile.TemporaryDirectory(prefix="isoshard-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "task").write_bytes(cloudpickle.dumps(task))
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "isoshard.mesh.supervisor",
-            name,
-            str(ranks),
-            device,
-            *sys.argv,
-        ]
-        # The supervisor ends the job when its standard input closes, that is, when we do.
-        with subprocess.Popen(command, stdin=subprocess.PIPE, env=_local_environment()) as supervisor:
+        with take_supervisor() as supervisor:
+            assert supervisor.stdin is not None
+            with suppress(BrokenPipeError):  # its status says why
+                supervisor.stdin.write(pickle.dumps((folder, ranks, device)))
             status = supervisor.wait()
         if status != 0:
             raise _failure(folder, status)
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
-
-
-def _local_environment() -> dict[str, str]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    tunables = ":".join(filter(None, [MALLOC_TUNABLES, os.environ.get("GLIBC_TUNABLES")]))
-    return os.environ | {
-        "GLIBC_TUNABLES": tunables,
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-    }
 
 
 def _failure(folder: Path, supervisor_status: int) -> BaseException:

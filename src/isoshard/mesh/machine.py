@@ -12,10 +12,6 @@ from isoshard.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
-# What glibc takes only at a process's start: huge pages for the heap, and no caches of small blocks, as
-# those pin the slivers that aligning a tensor leaves and so keep freed tensors from being reused.
-MALLOC_TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.mxfast=0:glibc.malloc.tcache_count=0"
-
 
 def choose_device(requested: str | None) -> str:
     """``requested`` once checked, or CUDA where present."""

@@ -30,7 +30,6 @@ _CAUSE_SECONDS = 2.0  # how long a rank that lost a peer lets the peer's own fai
 
 
 def supervise(folder: Path, ranks: int, device: str) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the caller's to handle
     gc.freeze()  # or each full collection in a rank walks, and so copies, all of PyTorch's objects
     fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=_be_rank, args=(folder, rank, ranks, device)) for rank in range(ranks)]
@@ -111,7 +110,10 @@ def _report(error: Exception) -> bytes:
     return report
 
 
-if __name__ == "__main__":
-    _, folder_name, rank_count, device_type, *sys.argv = sys.argv  # the ranks see the caller's arguments
-    # Tearing PyTorch down takes a noticeable while and has nothing to save.
-    os._exit(supervise(Path(folder_name), int(rank_count), device_type))
+def main() -> None:
+    del sys.argv[0]  # the ranks see the caller's arguments
+    try:
+        job = pickle.load(sys.stdin.buffer)
+    except EOFError:  # the caller has gone
+        os._exit(1)
+    os._exit(supervise(*job))  # tearing PyTorch down takes a noticeable while and has nothing to save

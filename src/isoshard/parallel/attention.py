@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from isoshard.kernels.block import Reach
+from isoshard.kernels.block import Reach, serving
 from isoshard.kernels.dropout import Site
 from isoshard.parallel.shards import Shards
 from isoshard.parallel.tensor import Cut, TensorLayout
@@ -24,8 +24,7 @@ class Heads(NamedTuple):
 
     def part(self, queries: range) -> tuple["Heads", range]:
         """Some of the query heads, and which of the KV heads they need."""
-        serving = [head for head, group in enumerate(self.groups) for _ in range(group)]
-        needed = Counter(serving[queries.start : queries.stop])
+        needed = Counter(serving(self.groups)[queries.start : queries.stop])
         return Heads(self.first + queries.start, tuple(needed.values())), range(min(needed), max(needed) + 1)
 
 

@@ -20,10 +20,17 @@ from isoshard.parallel.tokens import Tokens
 from isoshard.parallel.vocabulary import Exchange, in_chunks, own_ids
 from isoshard.parallel.weights import Weight
 
-# On a CPU. A GPU needs larger products and takes 4 times as many, or fused, with no fp32 copy, 12 times.
-CHUNK_LOGITS = 1 << 25
+CHUNK_LOGITS = 1 << 25  # on a CPU
+LEAST_ROWS = 1024  # each chunk reads the whole head and adds to all of its gradient
 _ROW_MULTIPLE = 8  # a document of 512 tokens has 511 targets, and products block such counts badly
 _SMALLEST_FACTOR = 2.0**-100  # counts for nothing, yet can be divided by
+
+
+def chunk_rows(words: float, hidden: int, is_gpu: bool) -> float:
+    """The most targets in a chunk. A large vocabulary's logits may take as much memory as its head."""
+    # A GPU needs larger products. Fused, it makes no fp32 copy, and so has room for three times as many.
+    logits = CHUNK_LOGITS * ((12 if is_tuned() else 4) if is_gpu else 1)
+    return max(1, logits // words, min(hidden, LEAST_ROWS))
 
 
 def cross_entropy(
@@ -47,9 +54,7 @@ class _CrossEntropy(torch.autograd.Function):
         needs_grad: bool,
     ) -> Tensor:
         vocabulary, targets = own_ids(head, exchange.axis), tokens.target_ids
-        rows_allowed = max(
-            1, CHUNK_LOGITS * (1 if x.is_cpu else 12 if is_tuned() else 4) // len(vocabulary.spans[0])
-        )
+        rows_allowed = chunk_rows(len(vocabulary.spans[0]), value.shape[1], not x.is_cpu)
         count = max(exchange.panels, math.ceil(len(targets) / rows_allowed))
         chunks = in_chunks(targets, tokens.target_sizes, count)
         logits = x.new_empty(len(chunks[0][0]) + _ROW_MULTIPLE, len(value))  # one for all chunks

@@ -1,7 +1,7 @@
 """The most memory that a rank holds in a step, in parts."""
 
 from isoshard.kernels.attention_tiles import KEPT_KEYS
-from isoshard.parallel.loss import CHUNK_LOGITS
+from isoshard.parallel.loss import chunk_rows
 from isoshard.parallel.segments import TILE_TOKENS
 from isoshard.planning.case import Case, Stage
 
@@ -119,7 +119,8 @@ def _working(case: Case, stage: Stage, is_gpu: bool) -> float:
     if case.shards == 1 and not work.lora_rank and work.is_training:
         layer += (case.dense_weights + case.expert_weights) * work.narrow
     logits = tokens * case.rows * work.target_share * arch.vocabulary / case.layout.tp * stage.predicts
-    chunk = min(logits, CHUNK_LOGITS * scale)
+    words = arch.vocabulary / case.layout.tp
+    chunk = min(logits, words * chunk_rows(words, arch.hidden, is_gpu))
     table = case.table_weights * (stage.embeds or stage.predicts) * (work.is_training and not work.lora_rank)
     if is_gpu and not stage.predicts and case.shards == 1 and case.micro_batches > 1:
         table = 0  # an embedding adds its rows straight to the running sum

@@ -15,9 +15,9 @@ from isoshard.data.cache import piece_length, prepare
 from isoshard.data.documents import IGNORED, Document
 from isoshard.data.objective import to_examples
 from isoshard.errors import InputError
-from isoshard.mesh.launch import launched_ranks
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
+from isoshard.mesh.standby import launched_ranks
 from isoshard.model.architecture import Architecture
 from isoshard.model.cost import parameters
 from isoshard.model.folder import ModelFolder, Stored, by_todays_names

@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from isoshard.errors import InputError
+from isoshard.mesh.machine import cores
 from isoshard.model.export import CODES
 from isoshard.model.folder import DTYPES, Stored
 from isoshard.model.whole import Global
@@ -91,14 +93,17 @@ class Checkpoint:
 
     def verify(self, part: int = 0, parts: int = 1) -> None:
         """Check one of ``parts`` shares of the files against their checksums."""
-        for file in list(self.files)[part::parts]:
-            try:
-                with (self.path / file).open("rb") as stream:
-                    digest = hashlib.file_digest(stream, "sha256").hexdigest()
-            except FileNotFoundError:
-                raise DamagedError(f"{file} is missing") from None
-            if digest != self.files[file]["sha256"]:
-                raise DamagedError(f"{file} does not match its checksum")
+        with ThreadPoolExecutor(cores()) as threads:
+            list(threads.map(self._verify_file, list(self.files)[part::parts]))
+
+    def _verify_file(self, file: str) -> None:
+        try:
+            with (self.path / file).open("rb") as stream:
+                digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        except FileNotFoundError:
+            raise DamagedError(f"{file} is missing") from None
+        if digest != self.files[file]["sha256"]:
+            raise DamagedError(f"{file} does not match its checksum")
 
     def read(self, kind: str, name: str, region: Region, out: Tensor) -> Tensor:
         out.fill_(math.nan)  # no checkpoint holds one, so any that is left marks a gap
