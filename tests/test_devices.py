@@ -65,6 +65,44 @@ def test_every_gradient(on_device, case, family, layout, options):
         assert_steps_match(result, exact, 1e-9)
 
 
+def test_interleaved_stages_with_large_messages(on_device, tmp_path):
+    """NCCL buffers small ones, which would hide a wrong order."""
+    length = 200 if on_device.device == "cpu" else 2000
+    shape = {"hidden_size": 600, "num_hidden_layers": 4, "max_position_embeddings": 4096}
+    folder, documents = (
+        ModelFolder.open(make_model(tmp_path, **shape)),
+        make_documents(range(length, length + 5)),
+    )
+    expected, options = (
+        isoshard.run(ranks.step, "dp=1", folder, documents)[0],
+        {"micro_tokens": 1, "interleave": 2},
+    )
+    assert_steps_match(on_device(ranks.step, "pp=2", folder, documents, **options)[0], expected, 1e-9)
+    assert on_device(ranks.evaluate, "pp=2", folder, documents, **options)[0] == pytest.approx(
+        expected[0], rel=1e-9
+    )
+
+
+@pytest.mark.parametrize("kind", ["adamw", "sgd"])
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_gradient_that_is_not_finite_leaves_no_trace(on_device, case, kind, offload):
+    def train(mesh, folder, documents, is_spoilt):
+        model = isoshard.Model(folder, mesh, precision="fp64", offload_optimizer=offload)
+        optimizer = isoshard.Optimizer(model, lr=0.01, kind=kind, weight_decay=0.5)
+        if is_spoilt:
+            model.backward(documents)
+            model.state.trained[0].gradient()[0] = math.inf if mesh.rank else 0
+            with pytest.raises(isoshard.RunError, match="norm is inf"):
+                optimizer.step()
+        model.backward(documents)
+        optimizer.step()
+        return dict(model.weights())
+
+    folder = case("llama")[0]
+    expected = isoshard.run(train, "dp=1", folder, DOCUMENTS, False)[0]
+    assert_tensors_match(on_device(train, "dp=2", folder, DOCUMENTS, True)[0], expected, 1e-7)
+
+
 def test_experts_and_adapters(on_device, case):
     folder, exact = case("mixtral")
     assert_steps_match(on_device(ranks.step, "ep=2,tp=2", folder, DOCUMENTS)[0], exact, 1e-9)

@@ -55,10 +55,8 @@ def test_the_next_panel_sets_off_before_this_one_is_multiplied(on_ranks):
         seen, broadcast = [], isoshard.Axis.broadcast
         with (
             mock.patch.object(isoshard.Axis, "broadcast", lambda *a: seen.append("send") or broadcast(*a)),
-            mock.patch("isoshard.kernels.grouped.matmul", lambda a, b, _: seen.append("multiply") or a @ b),
-            mock.patch(
-                "isoshard.kernels.grouped.add_matmul_", side_effect=lambda *_: seen.append("multiply")
-            ),
+            mock.patch("isoshard.kernels.linear.matmul", lambda a, b, _: seen.append("multiply") or a @ b),
+            mock.patch("isoshard.kernels.linear.add_matmul_", side_effect=lambda *_: seen.append("multiply")),
         ):
             summa.ab(torch.ones(2, 2), torch.ones(2, 2), mesh.grid, k=6)
         return seen

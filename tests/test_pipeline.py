@@ -1,5 +1,6 @@
 """Pipeline stages and sharded weights."""
 
+from collections import Counter, deque
 from itertools import product
 from unittest import mock
 
@@ -20,7 +21,7 @@ from oracle import (
 
 import isoshard
 from isoshard.model.folder import ModelFolder
-from isoshard.training.schedule import in_flight, place_layers, schedule
+from isoshard.training.schedule import arrivals, in_flight, place_layers, schedule
 
 DOCUMENTS = make_documents((1, 13, 17, 3, 29, 8, 5, 11, 6))
 
@@ -176,3 +177,30 @@ def test_an_offloaded_optimizer_leaves_only_values_on_the_device(tmp_path):
             "cpu",
             "cpu",
         ]
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize(("ranks", "chunks"), [(2, 1), (2, 2), (3, 2), (4, 3), (8, 2)])
+def test_no_deadlock_even_if_each_pass_waits_for_all_its_ranks_messages(ranks, chunks, is_training):
+    """As a GPU does when it loads a kernel: a message is over only once both ends have begun it."""
+
+    def program(rank, shape):
+        for own, coming in zip(schedule(rank, *shape), arrivals(rank, *shape), strict=True):
+            for wanted in coming:
+                yield "receive", (wanted.is_forward, wanted.chunk * ranks + rank, wanted.micro_batch)
+            yield "pass", None
+            stage = own.chunk * ranks + rank + (1 if own.is_forward else -1)
+            if 0 <= stage < ranks * chunks:
+                yield "send", (own.is_forward, stage, own.micro_batch)
+
+    for count in range(1, 20):
+        left = [deque(program(rank, (ranks, chunks, count, is_training))) for rank in range(ranks)]
+        begun, ends, has_moved = [[] for _ in left], Counter(), True
+        while has_moved:
+            has_moved = False
+            for steps, own in zip(left, begun, strict=True):
+                while steps and (steps[0][0] != "pass" or all(ends[message] == 2 for message in own)):
+                    has_moved, (_, message) = True, steps.popleft()
+                    own += [message] * bool(message)
+                    ends[message] += 1
+        assert not any(left), count

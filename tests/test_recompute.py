@@ -164,7 +164,7 @@ def test_each_mode_computes_again_what_it_says(on_ranks, tmp_path, mode, tile, p
     forward = Tiles.forward
     with (
         mock.patch("isoshard.parallel.segments.TILE_TOKENS", tile),
-        mock.patch("isoshard.kernels.grouped.matmul", lambda *a: calls.update(["product"]) or matmul(*a)),
+        mock.patch("isoshard.kernels.linear.matmul", lambda *a: calls.update(["product"]) or matmul(*a)),
         mock.patch.object(Tiles, "forward", lambda *a, **k: calls.update(["attention"]) or forward(*a, **k)),
     ):
         on_ranks(ranks.step, "dp=1", folder, DOCUMENTS, recompute=mode)

@@ -40,8 +40,8 @@ from isoshard.cli.arguments import (
 from isoshard.cli.tables import bench_tables, plan_tables
 from isoshard.cli.terminal import Terminal
 from isoshard.errors import InputError, PeerLostError, RunError
-from isoshard.mesh.orphans import end_with_torchrun
 from isoshard.mesh.standby import standing_by
+from isoshard.mesh.torchrun import end_with_torchrun
 from isoshard.training import options
 from isoshard.training.options import BATCH_TOKENS, Cluster, ModelOptions, TrainOptions, default_lr
 

@@ -68,17 +68,21 @@ def _operands(x: Tensor, dtype: torch.dtype, turns: tuple[bool, ...]) -> list[_O
     if len(x) % _MULTIPLE or x.shape[1] % _MULTIPLE or not x.numel():
         rows, columns = (-size % _MULTIPLE if size else _MULTIPLE for size in x.shape)
         x = pad(x, (0, columns, 0, rows))
-    scale, *forms = _round(x.detach(), dtype, turns)
+    # Triton has no e4m3 for older GPUs.
+    rounding = _round if x.is_cuda and not has_fp8(x.device) else _fused_round
+    scale, *forms = rounding(x.detach(), dtype, turns)
     return [_Operand(form, scale) for form in forms]
 
 
-@fusible
 def _round(x: Tensor, dtype: torch.dtype, turns: tuple[bool, ...]) -> list[Tensor]:
     largest = x.abs().amax().float() / torch.finfo(dtype).max
     # The next power of two above. A tensor that is not finite gets a scale that is not.
     scale = (largest.clamp(min=2.0**-100).view(torch.int32) & 0x7F80_0000).view(torch.float32) * 2
     rounded = (x * scale.reciprocal()).to(dtype)
     return [scale, *((rounded.t() if is_turned else rounded).contiguous() for is_turned in turns)]
+
+
+_fused_round = fusible(_round)
 
 
 def _multiply(a: _Operand, b: _Operand, rows: int, columns: int) -> Tensor:

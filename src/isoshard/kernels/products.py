@@ -5,7 +5,8 @@ It gives them to oneDNN when *allowed* to lower them to bf16, and oneDNN takes u
 AMX. So where there is no AMX, and a trial product keeps every bit, we grant it for the length of a call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
@@ -38,6 +39,18 @@ def batched_matmul(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
     return _run(
         torch.bmm if alpha == 1 else partial(torch.baddbmm, a.new_empty(()), beta=0, alpha=alpha), a, b
     )
+
+
+@contextmanager
+def exact_sums() -> Iterator[None]:
+    """Left to itself, cuBLAS may cut a long sum in parts and add those in bf16."""
+    settings = torch.backends.cuda.matmul
+    before = settings.allow_bf16_reduced_precision_reduction
+    settings.allow_bf16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        settings.allow_bf16_reduced_precision_reduction = before
 
 
 def _widens_inside(a: Tensor) -> bool:

@@ -39,8 +39,10 @@ def tuned(is_on: bool) -> Iterator[None]:
 def require_compiler(device: torch.device) -> None:
     if device.type == "cuda" and find_spec("triton") is None:
         raise InputError("tuned kernels need Triton on a GPU; install it, or use the plain ones")
-    if device.type == "cpu" and shutil.which(compiler := os.environ.get("CXX", "g++")) is None:
-        raise InputError(f"tuned kernels need {compiler} on a CPU; install it, or use the plain ones")
+    # On a GPU, Triton builds its launchers with it.
+    compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
+    if shutil.which(compiler) is None:
+        raise InputError(f"tuned kernels need {compiler}; install it, or use the plain ones")
 
 
 def fusible(function: _Function) -> _Function:

@@ -21,8 +21,8 @@ from isoshard.mesh.job import Job
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import choose_device, require_devices
 from isoshard.mesh.mesh import Mesh
-from isoshard.mesh.orphans import end_with_torchrun
-from isoshard.mesh.standby import dismiss, launched_ranks, take_supervisor
+from isoshard.mesh.standby import dismiss, take_supervisor
+from isoshard.mesh.torchrun import end_with_torchrun, launched_ranks
 from isoshard.mesh.watch import timeout_seconds
 
 T = TypeVar("T")

@@ -6,16 +6,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from isoshard.mesh.torchrun import launched_ranks
+
 # What glibc takes only at a process's start: huge pages for the heap, and no caches of small blocks, as
 # those pin the slivers that aligning a tensor leaves and so keep freed tensors from being reused.
 _MALLOC_TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.mxfast=0:glibc.malloc.tcache_count=0"
 
 _waiting: list["subprocess.Popen[bytes]"] = []
-
-
-def launched_ranks() -> int | None:
-    """The size of the job that this process was started in, if it was."""
-    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
 @contextmanager

@@ -14,13 +14,12 @@ from torch.nn.functional import pad
 from isoshard.kernels.precision import wide
 from isoshard.kernels.products import add_matmul_, matmul
 from isoshard.kernels.softmax import LOG2_E, exponentiate_
-from isoshard.kernels.tuning import is_tuned
 from isoshard.mesh.axis import Axis
 from isoshard.parallel.tokens import Tokens
 from isoshard.parallel.vocabulary import Exchange, in_chunks, own_ids
 from isoshard.parallel.weights import Weight
 
-CHUNK_LOGITS = 1 << 25  # on a CPU
+CHUNK_LOGITS = 1 << 25  # on a CPU; a GPU needs larger products and takes four times as many
 LEAST_ROWS = 1024  # each chunk reads the whole head and adds to all of its gradient
 _ROW_MULTIPLE = 8  # a document of 512 tokens has 511 targets, and products block such counts badly
 _SMALLEST_FACTOR = 2.0**-100  # counts for nothing, yet can be divided by
@@ -28,9 +27,7 @@ _SMALLEST_FACTOR = 2.0**-100  # counts for nothing, yet can be divided by
 
 def chunk_rows(words: float, hidden: int, is_gpu: bool) -> float:
     """The most targets in a chunk. A large vocabulary's logits may take as much memory as its head."""
-    # A GPU needs larger products. Fused, it makes no fp32 copy, and so has room for three times as many.
-    logits = CHUNK_LOGITS * ((12 if is_tuned() else 4) if is_gpu else 1)
-    return max(1, logits // words, min(hidden, LEAST_ROWS))
+    return max(1, CHUNK_LOGITS * (4 if is_gpu else 1) // words, min(hidden, LEAST_ROWS))
 
 
 def cross_entropy(

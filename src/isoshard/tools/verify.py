@@ -17,7 +17,7 @@ from isoshard.data.objective import to_examples
 from isoshard.errors import InputError
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
-from isoshard.mesh.standby import launched_ranks
+from isoshard.mesh.torchrun import launched_ranks
 from isoshard.model.architecture import Architecture
 from isoshard.model.cost import parameters
 from isoshard.model.folder import ModelFolder, Stored, by_todays_names

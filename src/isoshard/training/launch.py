@@ -12,7 +12,7 @@ from isoshard.mesh.launch import run
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import choose_device, cores, has_bf16
 from isoshard.mesh.mesh import Mesh
-from isoshard.mesh.standby import launched_ranks
+from isoshard.mesh.torchrun import launched_ranks
 from isoshard.model.cost import document_cost
 from isoshard.model.folder import ModelFolder
 from isoshard.planning.case import Choice, Work

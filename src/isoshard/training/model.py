@@ -15,6 +15,7 @@ from isoshard.data.plan import plan_step
 from isoshard.errors import InputError, RunError
 from isoshard.files import is_used
 from isoshard.kernels.precision import PRECISIONS, wide
+from isoshard.kernels.products import exact_sums
 from isoshard.kernels.random import key_of
 from isoshard.kernels.tuning import require_compiler, tuned
 from isoshard.mesh.machine import has_bf16
@@ -145,7 +146,7 @@ class Model:
         self.state.clear_gradient(len(batches))
         if not self.targets:
             return lambda: None
-        with torch.enable_grad(), tuned(self._is_tuned):
+        with torch.enable_grad(), tuned(self._is_tuned), exact_sums():
             loss = self._total(self._pipeline.train(batches, 1 / self.targets))
         tallies = self._tallies(batches)
 
@@ -161,7 +162,7 @@ class Model:
     @torch.no_grad()
     def evaluate(self, documents: Sequence[Document]) -> float | None:
         """The mean loss over the documents' targets, without dropout, or None if there is none."""
-        with tuned(self._is_tuned):
+        with tuned(self._is_tuned), exact_sums():
             total = self._total(self._pipeline.evaluate(self._micro_batches(documents, None))).item()
         return total / self.targets if self.targets else None
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from isoshard.kernels.precision import wide
+from isoshard.kernels.precision import cached_blocks, wide
 from isoshard.mesh.mesh import Mesh
 from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.weights import Weight, as_slices
@@ -118,8 +118,10 @@ class ShardedState:
 
     def gradient_norm(self) -> Tensor:
         # Row by row, as one fp32 sum over millions of terms would lose digits.
-        parts = (bucket.gradient()[stretch] for bucket in self.trained for stretch in bucket.stretches())
-        rows = [torch.linalg.vector_norm(x.view(-1, ALIGNMENT), dim=1, dtype=wide(x.dtype)) for x in parts]
+        parts = (
+            x for bucket in self.trained for (x,) in cached_blocks(bucket.gradient().view(-1, ALIGNMENT))
+        )
+        rows = [torch.linalg.vector_norm(x, dim=1, dtype=wide(x.dtype)) for x in parts]
         squares = torch.cat([torch.zeros(1, device=self.mesh.device), *rows]).double().square_()
         return self.mesh.world.sum(squares.sum()).wait().sqrt()
 

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from isoshard.data.documents import IGNORED, Document
 from isoshard.errors import InputError
+from isoshard.kernels.upload import upload
 from isoshard.mesh.job import Job
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
@@ -59,7 +60,7 @@ class ContextParallel:
         pairs = np.concatenate(
             [np.stack([d.ids, np.append(d.labels, IGNORED)[1:]], axis=1) for d in documents]
         )
-        ids, answers = context.split(torch.from_numpy(pairs).to(mesh.device)).unbind(1)
+        ids, answers = context.split(upload(pairs, mesh.device)).unbind(1)
         call = _Call(context, f"{self._seed}/{self._step}")
         with _using(self.model, _IMPLEMENTATION):  # gradient checkpointing calls attention again in backward
             logits = self._logits(ids, context.positions, isoshard_call=call)

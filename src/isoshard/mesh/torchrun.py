@@ -1,0 +1,24 @@
+"""Being one of torchrun's ranks. This imports no PyTorch, so it works before that has loaded."""
+
+import os
+import threading
+import time
+from functools import cache
+
+
+def launched_ranks() -> int | None:
+    """The size of the job that this process was started in, if it was."""
+    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+@cache
+def end_with_torchrun() -> None:
+    """Its ranks would otherwise outlive it."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_watch, args=(os.getppid(),), daemon=True).start()
+
+
+def _watch(launcher: int) -> None:
+    while os.getppid() == launcher:
+        time.sleep(0.5)
+    os._exit(1)
