@@ -11,6 +11,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import balancing
 import commands
@@ -21,13 +22,19 @@ import storage
 import traffic
 import variants
 from harness import launch, table
-from workloads import WORKLOADS
+from workloads import UNTUNED, WORKLOADS, Workload
 
 LIBRARIES = ("isoshard", "Gloo", "MPICH", "DeepSpeed")
 
 
-def train(name: str, options: argparse.Namespace) -> None:
-    workload = WORKLOADS[name]
+class Result(NamedTuple):
+    rate: float  # tokens a second
+    peak_gib: float
+    loss: float
+
+
+def race(workload: Workload, options: argparse.Namespace) -> dict[str, Result]:
+    """The fastest first. A contender that fails is left out, and says so on standard error."""
     contenders = [c for c in workload.contenders if re.search(options.only, c)]
     rates, last = defaultdict(list), {}
     with tempfile.TemporaryDirectory() as folder:
@@ -39,19 +46,36 @@ def train(name: str, options: argparse.Namespace) -> None:
                 timed = list(zip(tokens, reports[0]["seconds"], strict=True))[workload.warmup :]
                 rates[contender] += [count / seconds for count, seconds in timed]
                 last[contender] = max(report["peak_gib"] for report in reports), reports[0]["loss"]
-    best = max((median(rates[peer]) for peer in workload.peers if peer in rates), default=float("nan"))
+    return {c: Result(median(rates[c]), *last[c]) for c in sorted(rates, key=lambda c: -median(rates[c]))}
+
+
+def best_peer(results: dict[str, Result]) -> tuple[str, float]:
+    peers = ((name, result.rate) for name, result in results.items() if not name.startswith("isoshard"))
+    return next(peers, ("none", float("nan")))
+
+
+def train(name: str, options: argparse.Namespace) -> None:
+    results = race(WORKLOADS[name], options)
+    _, best = best_peer(results)
     rows = [
-        [
-            c,
-            f"{median(rates[c]):,.0f}",
-            f"{median(rates[c]) / best:.2f}",
-            f"{last[c][0]:.2f}",
-            f"{last[c][1]:.4f}",
-        ]
-        for c in sorted(rates, key=lambda c: -median(rates[c]))
+        [contender, f"{rate:,.0f}", f"{rate / best:.2f}", f"{gib:.2f}", f"{loss:.4f}"]
+        for contender, (rate, gib, loss) in results.items()
     ]
-    rows += [[c, "failed", "", "", ""] for c in contenders if c not in rates]
-    table(f"{name}: {workload.title}", ["", "tokens/s", "x best peer", "GiB a rank", "last loss"], rows)
+    table(
+        f"{name}: {WORKLOADS[name].title}", ["", "tokens/s", "x best peer", "GiB a rank", "last loss"], rows
+    )
+
+
+def untuned(options: argparse.Namespace) -> None:
+    def row(name: str) -> list[str]:
+        results = race(UNTUNED[name], options)
+        peer, best = best_peer(results)
+        ours = [
+            f"`{c.split()[1]}` {x.rate / best:.2f}" for c, x in results.items() if c.startswith("isoshard")
+        ]
+        return [name, UNTUNED[name].title, peer, f"{best:,.0f}", ", ".join(ours)]
+
+    table("untuned", ["", "step", "best peer", "its tokens/s", "isoshard, times as fast"], map(row, UNTUNED))
 
 
 def collectives(options: argparse.Namespace) -> None:
@@ -74,7 +98,7 @@ def collectives(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {name: partial(train, name) for name in WORKLOADS}
+    parts = {name: partial(train, name) for name in WORKLOADS} | {"untuned": untuned}
     parts |= {name: partial(variants.compare, name) for name in variants.COMPARISONS}
     parts |= {"partition": memory.partition, "capacity": memory.capacity}
     parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}

@@ -51,7 +51,9 @@ def isoshard_step(mesh, folder, options: dict):
 
 
 def isoshard_rank(mesh, folder, job, options: dict, result: Path) -> None:
-    options = {"precision": job["precision"]} | job.get("options", {}) | options
+    options = (
+        {"precision": job["precision"], "lora_rank": job.get("lora_rank")} | job.get("options", {}) | options
+    )
     time_steps(isoshard_step(mesh, folder, options), job, result)
 
 
@@ -67,7 +69,8 @@ def main(contender: str, job_file: str, result: str) -> None:
     else:
         import peers
 
-        with peers.training_step(contender, job["model"], job["precision"], LEARNING_RATE) as step:
+        arguments = contender, job["model"], job["precision"], LEARNING_RATE
+        with peers.training_step(*arguments, lora_rank=job.get("lora_rank")) as step:
             time_steps(step, job, Path(result))
 
 

@@ -62,6 +62,14 @@ COMPARISONS = {
         6,
         (Variant("no dropout", "dp=2", config=NO_DROPOUT), Variant("dropout 0.1", "dp=2")),
     ),
+    "kernels": Comparison(
+        "small Llama, 2 x 512 tokens, dp=2",
+        SMALL_LLAMA,
+        2,
+        512,
+        20,
+        (Variant("plain", "dp=2"), Variant("tuned", "dp=2", {"kernels": "tuned"})),
+    ),
     "recompute-dp": Comparison(
         "small Llama, 2 x 512 tokens, dp=2", SMALL_LLAMA, 2, 512, 20, _recompute("dp=2")
     ),

@@ -51,6 +51,7 @@ MIXTURE_PEERS = (
     "DDP, looped",
     "DDP, compiled",
 )
+_QUICK_PEERS = ("one process", "one process, compiled by layer", "DDP")
 LONG_PEERS = ("one process", "one process, compiled", "Ulysses", "AutoTP", "DTensor TP")
 
 Job = tuple[str, list]  # a model, and steps of documents, each as its ids and labels
@@ -65,6 +66,7 @@ class Workload:
     warmup: int = 3
     precision: str = "bf16"
     layouts: tuple[str, ...] = ("dp=2", "tp=2")
+    lora_rank: int | None = None
 
     @property
     def contenders(self) -> list[str]:
@@ -73,7 +75,7 @@ class Workload:
     def write(self, folder: Path, chats: Path | None) -> Path:
         """The job file that the workers read."""
         model, steps = self.make(folder, self.warmup + self.steps, chats)
-        job = {"model": model, "precision": self.precision, "steps": steps}
+        job = {"model": model, "precision": self.precision, "steps": steps, "lora_rank": self.lora_rank}
         (folder / "job.json").write_text(json.dumps(job))
         return folder / "job.json"
 
@@ -113,6 +115,11 @@ def _chat_job(folder: Path, count: int, chats: Path) -> Job:
     return SMOL, [documents[start : start + 8] for start in range(0, len(documents), 8)]
 
 
+def _untuned(settings: dict, documents: int, length: int, **more) -> Workload:
+    title = f"{documents} x {length:,} tokens"
+    return Workload(title, partial(random_job, settings, documents, length), _QUICK_PEERS, 4, 2, **more)
+
+
 _SHORT, _LONG = partial(random_job, SMALL_LLAMA, 2, 512), partial(random_job, SMALL_LLAMA, 1, 8192)
 WORKLOADS = {
     "A": Workload("small Llama, 2 x 512 tokens, fp32", _SHORT, PEERS, 8, precision="fp32"),
@@ -137,4 +144,36 @@ WORKLOADS = {
         layouts=("fsdp=2",),
     ),
     "BERT": Workload("bert-base, 8 x 256 tokens, dropout on, bf16", _bert_job, BERT_PEERS, 4, 2),
+}
+
+# Shapes and lengths that no constant was chosen for.
+_ODD = SMALL_LLAMA | {
+    "num_hidden_layers": 3,
+    "hidden_size": 720,
+    "intermediate_size": 1900,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 2,
+    "vocab_size": 11_003,
+}
+_TINY = SMALL_LLAMA | {"hidden_size": 160, "intermediate_size": 420, "vocab_size": 1500}
+_WIDE = SMALL_LLAMA | {"num_hidden_layers": 1, "hidden_size": 2304, "intermediate_size": 6000}
+_GEMMA = {"model_type": "gemma3_text", "head_dim": 256, "num_attention_heads": 4, "num_key_value_heads": 1}
+_EXPERTS = {
+    "num_experts": 24,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 240,
+    "router_aux_loss_coef": 0,
+}
+_GPT2 = {"model_type": "gpt2", "n_layer": 3, "n_embd": 720, "n_head": 10, "vocab_size": 11_003}
+UNTUNED = {
+    "A tiny Llama": _untuned(_TINY, 6, 170),
+    "A wide Llama": _untuned(_WIDE, 2, 610),
+    "Qwen2 in fp32": _untuned(_ODD | {"model_type": "qwen2"}, 4, 290, precision="fp32"),
+    "Qwen3 with LoRA": _untuned(_ODD | {"model_type": "qwen3"}, 4, 410, lora_rank=16),
+    "Mistral with a window": _untuned(
+        _ODD | {"model_type": "mistral", "sliding_window": 700}, 1, 3100, layouts=("cp=2", "ulysses=2")
+    ),
+    "Gemma 3, 262,144 words": _untuned(_ODD | _GEMMA | {"vocab_size": 262_144}, 2, 370),
+    "Qwen3-MoE": _untuned(_ODD | _EXPERTS | {"model_type": "qwen3_moe"}, 4, 410, layouts=("ep=2", "fsdp=2")),
+    "GPT-2 with dropout": _untuned(_GPT2, 8, 230, layouts=("tp=2x1", "pp=2")),
 }

@@ -158,13 +158,17 @@ def test_gradients_with_dropout_equal_those_without_recompute(on_ranks, plain, l
 def test_each_mode_computes_again_what_it_says(on_ranks, tmp_path, mode, tile, products, attentions):
     """The last product is never computed again, since no gradient needs its result. The head adds one."""
     from isoshard.kernels.attention_tiles import Tiles
-    from isoshard.kernels.products import matmul
+    from isoshard.kernels.products import add_matmul_, matmul
 
     folder, calls = ModelFolder.open(make_model(tmp_path, num_hidden_layers=1)), Counter()
     forward = Tiles.forward
     with (
         mock.patch("isoshard.parallel.segments.TILE_TOKENS", tile),
-        mock.patch("isoshard.kernels.linear.matmul", lambda *a: calls.update(["product"]) or matmul(*a)),
+        mock.patch.multiple(
+            "isoshard.kernels.linear",
+            matmul=lambda *a: calls.update(["product"]) or matmul(*a),
+            add_matmul_=lambda *a: calls.update(["product"]) or add_matmul_(*a),
+        ),
         mock.patch.object(Tiles, "forward", lambda *a, **k: calls.update(["attention"]) or forward(*a, **k)),
     ):
         on_ranks(ranks.step, "dp=1", folder, DOCUMENTS, recompute=mode)

@@ -114,4 +114,6 @@ def test_a_gpus_products_have_shapes_that_pytorch_accepts():
         assert [y.shape for y in three_products(g, x, w)] == [(75, 37), (75, 50), (37, 50)]
     with mock.patch("isoshard.kernels.products._widens_inside", return_value=True):
         total = torch.empty(37, 50, device="meta")
-        assert matmul(g.t(), x, total) is add_matmul_(total, g.t(), x) is total
+        assert matmul(g.t(), x, total) is total
+        if torch.__version__ >= "2.13":  # 2.11's shape function takes the dtype for beta
+            assert add_matmul_(total, g.t(), x) is total
