@@ -107,7 +107,7 @@ def _report(part: str, title: str, runs: dict[str, Run], plots: Path) -> None:
         rows.append([name, f"{run[-1]['eval_loss']:.4f}", f"{gap:.4f}"])
     panels["loss"].set(xlabel="step", ylabel="training loss")
     panels["eval_loss"].set(xlabel="step", ylabel="held-out loss")
-    panels["eval_loss"].legend(fontsize="small")
+    figure.legend(handles=panels["loss"].lines, loc="outside lower center", ncols=2, fontsize="small")
     figure.suptitle(title)
     figure.savefig(plots / f"{part}.png")
     table(f"{part}: {title}", ["", "last held-out loss", "mean gap to the first row's training loss"], rows)

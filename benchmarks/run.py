@@ -16,6 +16,7 @@ from typing import NamedTuple
 import balancing
 import commands
 import convergence
+import limit
 import memory
 import planner
 import storage
@@ -31,6 +32,7 @@ class Result(NamedTuple):
     rate: float  # tokens a second
     peak_gib: float
     loss: float
+    limit: float  # of the rate
 
 
 def race(workload: Workload, options: argparse.Namespace) -> dict[str, Result]:
@@ -39,14 +41,16 @@ def race(workload: Workload, options: argparse.Namespace) -> dict[str, Result]:
     rates, last = defaultdict(list), {}
     with tempfile.TemporaryDirectory() as folder:
         job = workload.write(Path(folder), options.chats)
-        steps = json.loads(job.read_text())["steps"]
-        tokens = [sum(len(ids) for ids, _ in step) for step in steps]
+        work = json.loads(job.read_text())
+        tokens = [sum(len(ids) for ids, _ in step) for step in work["steps"]]
+        most = limit.most_tokens_a_second(work)
         for contender in contenders * options.rounds:
             if reports := launch(contender, "train_worker.py", str(job)):
                 timed = list(zip(tokens, reports[0]["seconds"], strict=True))[workload.warmup :]
                 rates[contender] += [count / seconds for count, seconds in timed]
                 last[contender] = max(report["peak_gib"] for report in reports), reports[0]["loss"]
-    return {c: Result(median(rates[c]), *last[c]) for c in sorted(rates, key=lambda c: -median(rates[c]))}
+    fastest_first = sorted(rates, key=lambda contender: -median(rates[contender]))
+    return {c: Result(median(rates[c]), *last[c], most) for c in fastest_first}
 
 
 def best_peer(results: dict[str, Result]) -> tuple[str, float]:
@@ -58,12 +62,11 @@ def train(name: str, options: argparse.Namespace) -> None:
     results = race(WORKLOADS[name], options)
     _, best = best_peer(results)
     rows = [
-        [contender, f"{rate:,.0f}", f"{rate / best:.2f}", f"{gib:.2f}", f"{loss:.4f}"]
-        for contender, (rate, gib, loss) in results.items()
+        [contender, f"{rate:,.0f}", f"{rate / best:.2f}", f"{rate / most:.0%}", f"{gib:.2f}", f"{loss:.4f}"]
+        for contender, (rate, gib, loss, most) in results.items()
     ]
-    table(
-        f"{name}: {WORKLOADS[name].title}", ["", "tokens/s", "x best peer", "GiB a rank", "last loss"], rows
-    )
+    header = ["", "tokens/s", "x best peer", "of the limit", "GiB a rank", "last loss"]
+    table(f"{name}: {WORKLOADS[name].title}", header, rows)
 
 
 def untuned(options: argparse.Namespace) -> None:
@@ -71,7 +74,9 @@ def untuned(options: argparse.Namespace) -> None:
         results = race(UNTUNED[name], options)
         peer, best = best_peer(results)
         ours = [
-            f"`{c.split()[1]}` {x.rate / best:.2f}" for c, x in results.items() if c.startswith("isoshard")
+            f"`{contender.split()[1]}` {result.rate / best:.2f}"
+            for contender, result in results.items()
+            if contender.startswith("isoshard")
         ]
         return [name, UNTUNED[name].title, peer, f"{best:,.0f}", ", ".join(ours)]
 

@@ -153,7 +153,9 @@ def test_help_does_not_wait_for_pytorch():
     command = [sys.executable, "-X", "importtime", "-m", "isoshard", "train", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--batch-tokens" in done.stdout
-    assert "torch" not in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert "torch" not in imported
 
 
 @pytest.mark.parametrize(("nodes", "layout"), [(1, "tp=2"), (2, "fsdp=2,tp=2"), (2, "pp=2,cp=2")])

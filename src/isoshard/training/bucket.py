@@ -85,9 +85,8 @@ class Slot:
             total.index_add_(0, rows, gradient.to(exact))
             return
         # Only the rows in question are widened. Repeats of one are summed in the place of any of them.
-        places = rows.new_empty(len(total)).scatter_(0, rows, torch.arange(len(rows), device=rows.device))[
-            rows
-        ]
+        order = torch.arange(len(rows), device=rows.device)
+        places = rows.new_empty(len(total)).scatter_(0, rows, order)[rows]
         sums = total.index_select(0, rows).to(exact).index_add_(0, places, gradient.to(exact))
         total.index_copy_(0, rows, sums.index_select(0, places).to(total.dtype))
 
