@@ -51,7 +51,6 @@ MIXTURE_PEERS = (
     "DDP, looped",
     "DDP, compiled",
 )
-_QUICK_PEERS = ("one process", "one process, compiled by layer", "DDP")
 LONG_PEERS = ("one process", "one process, compiled", "Ulysses", "AutoTP", "DTensor TP")
 
 Job = tuple[str, list]  # a model, and steps of documents, each as its ids and labels
@@ -117,7 +116,8 @@ def _chat_job(folder: Path, count: int, chats: Path) -> Job:
 
 def _untuned(settings: dict, documents: int, length: int, **more) -> Workload:
     title = f"{documents} x {length:,} tokens"
-    return Workload(title, partial(random_job, settings, documents, length), _QUICK_PEERS, 4, 2, **more)
+    peers = "one process", "one process, compiled by layer", "DDP" if documents > 1 else "Ulysses"
+    return Workload(title, partial(random_job, settings, documents, length), peers, 4, 2, **more)
 
 
 _SHORT, _LONG = partial(random_job, SMALL_LLAMA, 2, 512), partial(random_job, SMALL_LLAMA, 1, 8192)
@@ -162,7 +162,7 @@ _EXPERTS = {
     "num_experts": 24,
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 240,
-    "router_aux_loss_coef": 0,
+    "router_aux_loss_coef": 0.0,
 }
 _GPT2 = {"model_type": "gpt2", "n_layer": 3, "n_embd": 720, "n_head": 10, "vocab_size": 11_003}
 UNTUNED = {

@@ -77,8 +77,9 @@ def test_the_traffic_of_activations_is_exact(
 
 @pytest.mark.parametrize("layout", ["dp=3", "fsdp=2", "fsdp=2,dp=2"])
 @pytest.mark.parametrize(("micro_tokens", "tied"), [(8, True), (16, False), (999, False)])
+@pytest.mark.parametrize("widens", [False, True])
 def test_the_traffic_of_weights_is_exact_but_for_norms_and_padding(
-    on_ranks, tmp_path, layout, micro_tokens, tied
+    on_ranks, on_device, tmp_path, layout, micro_tokens, tied, widens
 ):
     def sent(mesh, folder, documents):
         model = isoshard.Model(folder, mesh, precision="bf16", micro_tokens=micro_tokens)
@@ -89,10 +90,10 @@ def test_the_traffic_of_weights_is_exact_but_for_norms_and_padding(
 
     shape = SMALL | {"hidden_size": 384, "intermediate_size": 512, "vocab_size": 2000}
     folder = config_only(tmp_path, model_type="llama", tie_word_embeddings=tied, **shape)
-    counted = on_ranks(sent, layout, folder, random_documents(folder.architecture, 12, 8, 0))
-    predicted = traffic(
-        Case(Work(folder.architecture, 12, 8, "bf16"), Choice(Layout.parse(layout), micro_tokens))
-    )
+    run = on_device if widens else on_ranks
+    counted = run(sent, layout, folder, random_documents(folder.architecture, 12, 8, 0))
+    case = Case(Work(folder.architecture, 12, 8, "bf16"), Choice(Layout.parse(layout), micro_tokens))
+    predicted = traffic(case, widens)
     assert sum(predicted.values()) == pytest.approx(sum(counted) / len(counted), rel=0.002)
 
 

@@ -74,7 +74,8 @@ class Axis:
         if self.transport is None:
             return Pending(x if dtype is None else x.to(dtype))
         out = x.new_empty((sizes[self.rank], *x.shape[1:]), dtype=dtype)
-        self._begin("reduce_scatter", x, x.nbytes - out.numel() * x.itemsize, x.shape, *sizes)
+        sent = (x.numel() - out.numel()) * (out if self.transport.widens else x).itemsize
+        self._begin("reduce_scatter", x, sent, x.shape, *sizes)
         return self._start(out, self.transport.reduce_scatter, _flat(out), _flat(x), _counts(x, sizes))
 
     def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Pending:
@@ -104,7 +105,8 @@ class Axis:
         """Sum into the ``root``'s ``out``, which is contiguous and may be wider. Others' are scratch."""
         if self.transport is None or not x.numel():
             return Pending(out.copy_(x))
-        self._begin("reduce", x, x.nbytes * (self.rank != root), x.shape, root)
+        sent = (out if self.transport.widens else x).nbytes * (self.rank != root)
+        self._begin("reduce", x, sent, x.shape, root)
         return self._start(out, self.transport.reduce, out.view(-1), _flat(x), root)
 
     def send(self, x: Tensor, rank: int) -> Pending:

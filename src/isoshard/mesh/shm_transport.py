@@ -32,7 +32,7 @@ _Memory = ctypes.c_ubyte * (1 << 46)  # one type for all tensors, cut to size, a
 class SharedMemoryTransport:
     """The copying is the calling core's own work, so each call is complete when it returns."""
 
-    overlaps = False
+    overlaps = widens = False
 
     def __init__(self, store: Any, rank: int, ranks: list[int], timeout: timedelta) -> None:
         self.rank, self.size = rank, len(ranks)

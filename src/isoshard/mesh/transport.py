@@ -25,6 +25,7 @@ class Transport(Protocol):
     """
 
     overlaps: bool  # whether the work goes on while the caller computes
+    widens: bool  # whether a sum's terms travel in the sum's dtype, and not in their own
 
     def all_reduce(self, note: bytes, out: Tensor, x: Tensor) -> Sequence[Work]: ...
 
@@ -49,7 +50,7 @@ class Transport(Protocol):
 class GroupTransport:
     """A transport over one of PyTorch's own process groups."""
 
-    overlaps = True
+    overlaps = widens = True
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._ranks = group, dist.get_process_group_ranks(group)

@@ -52,7 +52,7 @@ class Prediction:
 
 def predict(work: Work, choice: Choice, hardware: Hardware) -> Prediction:
     case = Case(work, choice)
-    sent, memory = traffic(case), memory_parts(case, hardware.is_gpu)
+    sent, memory = traffic(case, widens=hardware.is_gpu), memory_parts(case, hardware.is_gpu)
     fits = sum(memory.values()) <= USABLE * hardware.memory
     return Prediction(choice, step_seconds(case, sent, hardware), memory, sent, fits)
 
@@ -81,7 +81,8 @@ def ranked(work: Work, ranks: int, hardware: Hardware, given: Given, count: int)
         case = Case(
             work, Choice(layout, sizes[-1 if layout.pp > 1 else 0], given.recompute or "none", *given[2:])
         )
-        return False, step_seconds(case, traffic(case), hardware) * (0.7 if layout.pp > 1 else 0.98)
+        seconds = step_seconds(case, traffic(case, widens=hardware.is_gpu), hardware)
+        return False, seconds * (0.7 if layout.pp > 1 else 0.98)
 
     best: list[Prediction] = []
     candidates = ((bounds(layout), layout) for layout in _layouts(work, ranks, hardware, given.interleave))

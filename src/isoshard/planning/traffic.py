@@ -7,16 +7,19 @@ decides them. Those of weights leave out biases, norms, shared KV heads and the 
 from isoshard.planning.case import Case
 
 
-def traffic(case: Case) -> dict[str, float]:
-    """The sums of weights' gradients and their gathers are under ``dp`` and, if sharded, ``fsdp``."""
+def traffic(case: Case, widens: bool = False) -> dict[str, float]:
+    """The sums of weights' gradients and their gathers are under ``dp`` and, if sharded, ``fsdp``.
+
+    ``widens`` is the transport's.
+    """
     totals = {
         "tp": _tensor(case),
         "ulysses": _ulysses(case),
         "cp": _ring(case),
         "ep": _experts(case),
         "pp": _pipeline(case),
-    }
-    return {axis: total / case.layout.ranks for axis, total in (totals | _weights(case)).items() if total}
+    } | _weights(case, widens)
+    return {axis: total / case.layout.ranks for axis, total in totals.items() if total}
 
 
 def _replays(case: Case) -> bool:
@@ -116,7 +119,7 @@ def _pipeline(case: Case) -> float:
     return links * work.tokens * case.arch.hidden * work.narrow * case.copies * (1 + work.is_training)
 
 
-def _weights(case: Case) -> dict[str, float]:
+def _weights(case: Case, widens: bool) -> dict[str, float]:
     arch, work, layout, batches = case.arch, case.work, case.layout, case.micro_batches
     table = arch.vocabulary * arch.hidden
     width = 2 * (arch.heads + case.all_kv_heads) * arch.head_size
@@ -131,7 +134,8 @@ def _weights(case: Case) -> dict[str, float]:
 
     trained_experts = 0 if work.lora_rank else experts
     is_sharded = case.shards > 1
-    summed = (work.narrow if batches == 1 and not is_sharded else work.wide) + work.narrow
+    lone_term = work.wide if widens else work.narrow
+    summed = (lone_term if batches == 1 and not is_sharded else work.wide) + work.narrow
     ends = table * summed * (arch.tied and layout.pp > 1 and not work.lora_rank)
     if not is_sharded:
         # Tensor ranks that hold copies of a weight sum its gradient too.
@@ -147,4 +151,4 @@ def _weights(case: Case) -> dict[str, float]:
     )
     scattered = copies(trained, trained_experts, case.shards) * batches * work.is_training
     across = work.is_training * ((trained + trained_experts) * (layout.dp - 1) * summed + ends)
-    return {"fsdp": (gathered + scattered) * layout.dp * work.narrow, "dp": across}
+    return {"fsdp": (gathered * work.narrow + scattered * lone_term) * layout.dp, "dp": across}
