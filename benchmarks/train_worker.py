@@ -72,6 +72,7 @@ def main(contender: str, job_file: str, result: str) -> None:
         arguments = contender, job["model"], job["precision"], LEARNING_RATE
         with peers.training_step(*arguments, lora_rank=job.get("lora_rank")) as step:
             time_steps(step, job, Path(result))
+        os._exit(0)  # freeing DDP can deadlock: it holds the GIL while it waits for Gloo's threads
 
 
 if __name__ == "__main__":
