@@ -6,6 +6,7 @@ from itertools import cycle, islice
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from isoshard import Document
@@ -112,11 +113,30 @@ def load_reference(folder, dtype=torch.float64, **options):
     return model
 
 
+class AtLeast(TorchFunctionMode):
+    """Transformers takes norms, softmaxes and rotary angles in fp32 even for an fp64 model.
+
+    An awkward model magnifies that rounding to 1e-3, so what asks for fp32 gets ``dtype`` if it is wider.
+    """
+
+    def __init__(self, dtype):
+        self.dtype = torch.promote_types(dtype, torch.float32)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return self.dtype if value is torch.float32 else value
+
+        if function is torch.Tensor.float:
+            return args[0].to(self.dtype)
+        return function(*map(widened, args), **{key: widened(value) for key, value in (kwargs or {}).items()})
+
+
 def reference_loss(model, documents):
     total, targets, shift = 0, 0, int(model.config.model_type != "bert")
     for document in documents:
         labels = torch.tensor(document.labels[shift:])
-        logits = model(torch.tensor(document.ids)[None]).logits[0, : len(labels)].double()
+        with AtLeast(model.dtype):
+            logits = model(torch.tensor(document.ids)[None]).logits[0, : len(labels)].double()
         total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
         targets += int((labels != -100).sum())
     return total / targets

@@ -67,4 +67,4 @@ def test_every_gradient(on_ranks, tmp_path, seed):
     result = on_ranks(main, str(layout), folder, documents, **options, **lora)[-1]
     assert_steps_match(result, on_ranks(main, "dp=1", folder, documents, **lora)[0], 1e-9)
     if not (dropout or balancing or lora):
-        assert_steps_match(result, reference_step(tmp_path, documents), 1e-4)
+        assert_steps_match(result, reference_step(tmp_path, documents), 1e-9)

@@ -51,7 +51,7 @@ def test_every_gradient_matches_transformers_given_the_same_masks(on_ranks, tmp_
     with mock.patch("torch.nn.functional.dropout", dropout):
         expected = step_of(load_reference(tmp_path, attn_implementation="eager").train(), DOCUMENTS)
     assert not calls
-    assert_steps_match(on_ranks(ranks.step, "dp=1", folder, DOCUMENTS, seed=7)[0], expected, 1e-5)
+    assert_steps_match(on_ranks(ranks.step, "dp=1", folder, DOCUMENTS, seed=7)[0], expected, 1e-9)
 
 
 @pytest.fixture(scope="module", params=["gpt2", "bert", "qwen2"])

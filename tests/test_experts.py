@@ -7,6 +7,7 @@ import pytest
 import ranks
 import torch
 from oracle import (
+    AtLeast,
     as_stored,
     assert_steps_match,
     assert_tensors_match,
@@ -58,7 +59,7 @@ def case(request, tmp_path_factory):
 def test_every_gradient(on_ranks, case, layout, options):
     folder, transformers, one_device = case
     for result in on_ranks(ranks.step, layout, folder, DOCUMENTS, **options):
-        assert_steps_match(result, transformers, 1e-5)
+        assert_steps_match(result, transformers, 1e-9)
         assert_steps_match(result, one_device, 1e-9)
 
 
@@ -78,7 +79,7 @@ def test_all_tokens_go_to_one_ranks_experts(on_ranks, tmp_path, layout):
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     load, result = on_ranks(step, layout, ModelFolder.open(tmp_path), DOCUMENTS)[-1]
     assert load == [[70, 70, 0, 0, 0]] * 2
-    assert_steps_match(result, reference_step(tmp_path, DOCUMENTS), 1e-5)
+    assert_steps_match(result, reference_step(tmp_path, DOCUMENTS), 1e-9)
 
 
 @pytest.fixture(scope="module")
@@ -89,11 +90,11 @@ def with_balancing(tmp_path_factory):
     path = make_model(tmp_path_factory.mktemp("balancing"), "mixtral", router_aux_loss_coef=0.7)
     documents, model = [*DOCUMENTS, Document([5] * 9, [-100] * 9)], load_reference(path)
     loss, aux_loss = reference_loss(model, documents), 0
-    for document in documents:
-        for logits in model(torch.tensor(document.ids)[None], output_router_logits=True).router_logits:
-            aux_loss += (
-                load_balancing_loss_func((logits,), 5, 2) * len(document) / sum(map(len, documents)) / 2
-            )
+    with AtLeast(torch.float64):
+        for document in documents:
+            share = len(document) / sum(map(len, documents))
+            for logits in model(torch.tensor(document.ids)[None], output_router_logits=True).router_logits:
+                aux_loss += load_balancing_loss_func((logits,), 5, 2) * share / 2
     (loss + 0.7 * aux_loss).backward()
     gradients = as_stored(model, {name: weight.grad for name, weight in model.named_parameters()})
     arguments = ModelFolder.open(path), documents
@@ -112,7 +113,7 @@ def with_balancing(tmp_path_factory):
 def test_the_balancing_loss_is_the_same_in_every_layout(on_ranks, with_balancing, layout, options):
     arguments, transformers, one_device = with_balancing
     result = on_ranks(ranks.balancing_step, layout, *arguments, **options)[-1]
-    assert_steps_match(result, transformers, 1e-5)
+    assert_steps_match(result, transformers, 1e-9)
     assert_steps_match(result, one_device, 1e-9)
     assert result[3] == one_device[3]
     assert [sum(layer) for layer in result[3]] == [2 * 80] * 2
@@ -124,7 +125,7 @@ def test_stacked_experts_load_and_transformers_loads_the_export(on_ranks, tmp_pa
     assert any(tensor.dim() == 3 for tensor in load_file(source / "model.safetensors").values())
     folder = ModelFolder.open(source)
     assert_steps_match(
-        on_ranks(ranks.step, "ep=2,tp=2", folder, DOCUMENTS)[0], reference_step(source, DOCUMENTS), 1e-5
+        on_ranks(ranks.step, "ep=2,tp=2", folder, DOCUMENTS)[0], reference_step(source, DOCUMENTS), 1e-9
     )
     _, weights, _ = on_ranks(ranks.train, "ep=3", folder, [DOCUMENTS], {"lr": 0.1}, export=tmp_path / "out")[
         0

@@ -23,8 +23,7 @@ from isoshard.mesh.job import Job
 from isoshard.mesh.layout import Layout
 from isoshard.model.folder import ModelFolder
 
-TO_TRANSFORMERS = 1e-5  # it computes norms and rotations in fp32, even for an fp64 model
-BETWEEN_LAYOUTS = 1e-9
+TOLERANCE = 1e-9
 DOCUMENTS = make_documents()
 DENSE = [family for family in FAMILIES if family not in ("mixtral", "qwen3_moe")]
 
@@ -49,8 +48,8 @@ def test_every_gradient(on_ranks, case, family, layout, sequence_parallel, micro
     folder, transformers, one_device = case(family)
     options = {"sequence_parallel": sequence_parallel, "micro_tokens": micro_tokens}
     for result in on_ranks(ranks.step, layout, folder, DOCUMENTS, **options):
-        assert_steps_match(result, transformers, TO_TRANSFORMERS)
-        assert_steps_match(result, one_device, BETWEEN_LAYOUTS)
+        assert_steps_match(result, transformers, TOLERANCE)
+        assert_steps_match(result, one_device, TOLERANCE)
 
 
 GRIDS = ["tp=2x2", "tp=1x3", "tp=3x1", "tp=2x3", "tp=3x2", "tp=3x3", "dp=2,tp=2x2"]
@@ -63,8 +62,8 @@ HYBRIDS = ["cp=2,ulysses=2,tp=2", "cp=2,tp=2x2", "ulysses=2,tp=2x2"]
 def test_every_gradient_on_grids_and_rings(on_ranks, case, family, layout):
     folder, transformers, one_device = case(family)
     for result in on_ranks(ranks.step, layout, folder, DOCUMENTS):
-        assert_steps_match(result, transformers, TO_TRANSFORMERS)
-        assert_steps_match(result, one_device, BETWEEN_LAYOUTS)
+        assert_steps_match(result, transformers, TOLERANCE)
+        assert_steps_match(result, one_device, TOLERANCE)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -102,7 +101,7 @@ def test_ranks_without_targets_or_tokens(on_ranks, case, layout):
     folder, _, _ = case("qwen3")
     documents = [Document([5, 6]), Document([7, 8, 9], [-100] * 3), Document([4]), Document([])]
     expected = reference_step(folder.path, documents[:3])
-    assert_steps_match(on_ranks(ranks.step, layout, folder, documents)[0], expected, TO_TRANSFORMERS)
+    assert_steps_match(on_ranks(ranks.step, layout, folder, documents)[0], expected, TOLERANCE)
 
 
 @pytest.mark.parametrize("layout", ["dp=3", "dp=2,tp=2", "tp=2x2", "cp=2,ulysses=2"])
@@ -122,7 +121,7 @@ def test_the_loss_in_many_chunks(on_ranks, case, family, layout):
             return ranks.step(mesh, *args)
 
     folder, _, expected = case(family)
-    assert_steps_match(on_ranks(in_chunks, layout, folder, DOCUMENTS)[0], expected, BETWEEN_LAYOUTS)
+    assert_steps_match(on_ranks(in_chunks, layout, folder, DOCUMENTS)[0], expected, TOLERANCE)
 
 
 def test_a_dropped_reduction_is_noticed(on_ranks, case):
@@ -134,7 +133,7 @@ def test_a_dropped_reduction_is_noticed(on_ranks, case):
 
     folder, expected, _ = case("llama")
     with pytest.raises(AssertionError):
-        assert_steps_match(on_ranks(without_sums, "tp=2", folder, DOCUMENTS)[0], expected, TO_TRANSFORMERS)
+        assert_steps_match(on_ranks(without_sums, "tp=2", folder, DOCUMENTS)[0], expected, TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_peft_loads_the_adapter_and_has_the_same_gradients(case):
     renamed = {
         name.removeprefix("base_model.model.").replace(".default", ""): g for name, g in gradients.items()
     }
-    assert_steps_match(result, (loss, norm, renamed), 1e-5)
+    assert_steps_match(result, (loss, norm, renamed), 1e-9)
     assert all(gradient.any() for gradient in renamed.values())
 
 

@@ -52,7 +52,7 @@ def test_every_gradient_on_masked_text(on_ranks, bert, layout):
 
     masked = [Document(example.ids, example.answers) for example in to_examples(TEXTS, bert, key_of(5, 0))]
     result = on_ranks(ranks.step, layout, bert, TEXTS, seed=5, micro_tokens=64)[0]
-    assert_steps_match(result, reference_step(bert.path, masked), 1e-5)
+    assert_steps_match(result, reference_step(bert.path, masked), 1e-9)
 
 
 def test_evaluation_masks_a_text_alike_in_any_company(bert):
@@ -99,4 +99,4 @@ def test_masking_without_a_tokenizer_asks_for_labels(tmp_path):
 def test_an_untied_head(on_ranks, tmp_path):
     make_model(tmp_path, "bert", tie_word_embeddings=False)
     result = on_ranks(ranks.step, "tp=2x2", ModelFolder.open(tmp_path), make_documents())[0]
-    assert_steps_match(result, reference_step(tmp_path, make_documents()), 1e-5)
+    assert_steps_match(result, reference_step(tmp_path, make_documents()), 1e-9)

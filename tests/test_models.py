@@ -64,7 +64,7 @@ def test_rotary_settings(on_ranks, tmp_path, rotary, old_spelling):
     else:
         edit_config(tmp_path, rope_parameters=rotary | {"rope_theta": 50.0})
     result = on_ranks(ranks.step, "tp=2", ModelFolder.open(tmp_path), DOCUMENTS)[0]
-    assert_steps_match(result, reference_step(tmp_path, DOCUMENTS), 1e-5)
+    assert_steps_match(result, reference_step(tmp_path, DOCUMENTS), 1e-9)
     assert abs(result[0] - plain) > 1e-4
 
 

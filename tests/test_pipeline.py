@@ -107,7 +107,7 @@ CASES = [
 def test_every_gradient_and_evaluation(on_ranks, case, layout, options):
     folder, transformers, one_device = case
     for result in on_ranks(ranks.step, layout, folder, DOCUMENTS, **options):
-        assert_steps_match(result, transformers, 1e-5)
+        assert_steps_match(result, transformers, 1e-9)
         assert_steps_match(result, one_device, 1e-9)
     losses = on_ranks(ranks.evaluate, layout, folder, DOCUMENTS, **options)
     assert losses == pytest.approx([one_device[0]] * len(losses), rel=1e-12)

@@ -30,7 +30,7 @@ def test_fused_gradients_match_and_new_token_counts_compile_nothing(tmp_path, fa
             documents = make_documents(lengths)
             loss, gradients = model.backward(documents), dict(model.gradients())
             step = loss, isoshard.Optimizer(model, lr=0).step(), gradients
-            assert_steps_match(step, reference_step(tmp_path, documents), 1e-4)
+            assert_steps_match(step, reference_step(tmp_path, documents), 1e-9)
             graphs.append(counters["stats"]["unique_graphs"])
         return graphs
 
