@@ -19,6 +19,7 @@ import convergence
 import limit
 import memory
 import planner
+import shares
 import storage
 import traffic
 import variants
@@ -103,7 +104,10 @@ def collectives(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {name: partial(train, name) for name in WORKLOADS} | {"untuned": untuned}
+    parts = {name: partial(train, name) for name in WORKLOADS} | {
+        "untuned": untuned,
+        "shares": shares.measure,
+    }
     parts |= {name: partial(variants.compare, name) for name in variants.COMPARISONS}
     parts |= {"partition": memory.partition, "capacity": memory.capacity}
     parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}
@@ -120,7 +124,10 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - set(everything):
         parser.error(f"{', '.join(unknown)} is not among {', '.join(everything)}")
-    for option, needing in (("chats", {"C", "convergence", "commands"}), ("text", {"prepare", "fp8"})):
+    for option, needing in (
+        ("chats", {"C", "shares", "convergence", "commands"}),
+        ("text", {"prepare", "fp8"}),
+    ):
         if getattr(options, option) is None and (lacking := needing & set(options.parts)):
             parser.error(f"--{option} is needed for {', '.join(sorted(lacking))}")
     for part in options.parts:

@@ -47,3 +47,8 @@ def test_blocks_are_labelled_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_table_has_rows(page):
+    assert not re.search(r"^\|[ |-]+\|\n(?!\|)", page.read_text(), re.MULTILINE)
