@@ -133,7 +133,7 @@ def test_a_dropped_reduction_is_noticed(on_ranks, case):
 
     folder, expected, _ = case("llama")
     with pytest.raises(AssertionError):
-        assert_steps_match(on_ranks(without_sums, "tp=2", folder, DOCUMENTS)[0], expected, TOLERANCE)
+        assert_steps_match(on_ranks(without_sums, "tp=2", folder, DOCUMENTS)[0], expected, 1e-5)
 
 
 @pytest.mark.parametrize(
