@@ -104,10 +104,8 @@ def collectives(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {name: partial(train, name) for name in WORKLOADS} | {
-        "untuned": untuned,
-        "shares": shares.measure,
-    }
+    parts = {name: partial(train, name) for name in WORKLOADS}
+    parts |= {"untuned": untuned, "shares": shares.measure}
     parts |= {name: partial(variants.compare, name) for name in variants.COMPARISONS}
     parts |= {"partition": memory.partition, "capacity": memory.capacity}
     parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}

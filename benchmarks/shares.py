@@ -9,7 +9,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from harness import table
-from train_worker import isoshard_step
+from train_worker import isoshard_step, model_options
 from workloads import UNTUNED, WORKLOADS
 
 _PASSES = "forward", "backward"
@@ -74,7 +74,7 @@ def measure(options: argparse.Namespace) -> None:
 
 
 def _time(mesh, job: dict, warmup: int) -> Counter:
-    step = isoshard_step(mesh, job["model"], {key: job[key] for key in ("precision", "lora_rank")})
+    step = isoshard_step(mesh, job["model"], model_options(job))
     for documents in job["steps"][:warmup]:
         step(documents)
     clock = Clock()

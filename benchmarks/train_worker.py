@@ -50,11 +50,12 @@ def isoshard_step(mesh, folder, options: dict):
     return step
 
 
+def model_options(job: dict) -> dict:
+    return {"precision": job["precision"], "lora_rank": job.get("lora_rank")} | job.get("options", {})
+
+
 def isoshard_rank(mesh, folder, job, options: dict, result: Path) -> None:
-    options = (
-        {"precision": job["precision"], "lora_rank": job.get("lora_rank")} | job.get("options", {}) | options
-    )
-    time_steps(isoshard_step(mesh, folder, options), job, result)
+    time_steps(isoshard_step(mesh, folder, model_options(job) | options), job, result)
 
 
 def main(contender: str, job_file: str, result: str) -> None:
