@@ -65,7 +65,7 @@ def _time_heads(mesh, repeats):
 def _time_planning() -> float:
     import numpy as np
 
-    from isoshard.parallel.balance_plan import fair_shares, transfers
+    from isoshard.parallel.balancing.transfers import fair_shares, transfers
 
     seconds = []
     for seed in range(20):

@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from isoshard.kernels.attention_flash import Flash
-from isoshard.training.model import Model
+from isoshard.engine.model import Model
+from isoshard.kernels.attention.flash import Flash
 
 
 class LiveBytes(TorchDispatchMode):

@@ -9,13 +9,13 @@ from harness import table
 from lone import lone_mesh
 
 import isoshard
+from isoshard.commands.launch import as_arguments
+from isoshard.commands.synthetic import random_documents
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import peak_memory_mib
-from isoshard.planning.case import Case, Choice, Work
+from isoshard.planning.case import Case, Choice, Workload
 from isoshard.planning.hardware import preset
 from isoshard.planning.search import Given, best_for, predict, ranked
-from isoshard.tools.stand_ins import random_documents
-from isoshard.training.launch import as_arguments
 
 DEVICES, DOCUMENTS, LENGTH = 64, 512, 8192
 MODELS = {  # None is the plan's first choice
@@ -38,7 +38,7 @@ def _rows(runner):
     hardware = preset("h100", "bf16")
     for name, (shape, layouts) in MODELS.items():
         folder = opened(shape_at(runner.scale, shape))
-        work = Work(folder.architecture, DOCUMENTS, tokens_at(runner.scale, LENGTH), "bf16")
+        work = Workload(folder.architecture, DOCUMENTS, tokens_at(runner.scale, LENGTH), "bf16")
         for layout in filter(lambda layout: runner.wants(f"{name} {layout or 'first'}"), layouts):
             if layout is None:
                 choice = ranked(work, DEVICES, hardware, Given(), 1)[0].choice
@@ -63,14 +63,14 @@ def fullest_ranks(layout: Layout) -> set[int]:
     return {*stages[:2], stages[-1]}
 
 
-def shortened(work: Work, choice: Choice) -> Work:
+def shortened(work: Workload, choice: Choice) -> Workload:
     """More micro-batches than a pipeline holds at once, and one besides, would only take longer."""
     case = Case(work, choice)
     enough = (choice.layout.pp + 1) * case.micro_documents * case.replicas
     return replace(work, documents=min(work.documents, enough))
 
 
-def peak_bytes(folder, work: Work, choice: Choice, rank: int, device: str):
+def peak_bytes(folder, work: Workload, choice: Choice, rank: int, device: str):
     if device == "meta":
         with counted_as_on_a_gpu() as live:
             _two_steps(folder, work, choice, rank, device)
@@ -80,7 +80,7 @@ def peak_bytes(folder, work: Work, choice: Choice, rank: int, device: str):
         yield peak_memory_mib(torch.device(device)) * 2**20
 
 
-def _two_steps(folder, work: Work, choice: Choice, rank: int, device: str) -> None:
+def _two_steps(folder, work: Workload, choice: Choice, rank: int, device: str) -> None:
     options = choice._asdict()
     mesh = lone_mesh(options.pop("layout"), device, rank)
     model = isoshard.Model(folder, mesh, precision=work.precision, lora_rank=work.lora_rank, **options)

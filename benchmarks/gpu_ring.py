@@ -10,9 +10,9 @@ from train_worker import timed
 
 from isoshard.kernels.tuning import tuned
 from isoshard.mesh.layout import Layout
-from isoshard.parallel.attention import Heads
-from isoshard.parallel.ring import Ring
-from isoshard.parallel.shards import place
+from isoshard.parallel.context.interface import Heads
+from isoshard.parallel.context.partition import place
+from isoshard.parallel.context.ring import Ring
 
 RANKS, TOKENS, SEEDS, WARMUP, REPEATS = 8, 65_536, 5, 2, 3
 
@@ -51,16 +51,16 @@ def _time(arch, packings: list[list[int]], is_tuned: bool, device: str):
 def _seconds(arch, lengths: list[int], ranks: int, rank: int, device: str) -> float:
     """By the host's clock, so that a rank which cannot keep its device busy shows as slow."""
     ring, reach = Ring(lone_mesh(Layout(cp=ranks), device, rank, fills=False).ring), arch.reaches[0]
-    shards = place(dict(enumerate(lengths)), ranks, [reach])
+    ring_spans = place(dict(enumerate(lengths)), ranks, [reach])
     heads = Heads(0, (arch.heads // arch.kv_heads,) * arch.kv_heads)
     grad, *inputs = (
-        torch.randn(len(shards[rank]), count, arch.head_size, dtype=torch.bfloat16, device=device)
+        torch.randn(len(ring_spans[rank]), count, arch.head_size, dtype=torch.bfloat16, device=device)
         for count in (arch.heads, arch.heads, arch.kv_heads, arch.kv_heads)
     )
     q, k, v = (x.requires_grad_() for x in inputs)
 
     def step(_):
-        torch.autograd.grad(ring(q, k, v, shards, heads, reach, None), (q, k, v), grad)
+        torch.autograd.grad(ring(q, k, v, ring_spans, heads, reach, None), (q, k, v), grad)
         torch.get_device_module(device).synchronize()
 
     return median([seconds for seconds, _ in timed(step, range(WARMUP + REPEATS))][WARMUP:])

@@ -74,7 +74,7 @@ def config_folder(shape: dict):
 
 
 def opened(shape: dict):
-    from isoshard.model.folder import ModelFolder
+    from isoshard.model.hf.folder import ModelFolder
 
     with config_folder(shape) as folder:
         return ModelFolder.open(folder, with_weights=False)

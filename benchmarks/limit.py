@@ -9,10 +9,10 @@ import torch
 from harness import run_python
 
 import isoshard
+from isoshard.kernels.gemm.matmul import matmul
 from isoshard.kernels.precision import PRECISIONS
-from isoshard.kernels.products import matmul
 from isoshard.model.cost import model_flops
-from isoshard.model.folder import ModelFolder
+from isoshard.model.hf.folder import ModelFolder
 
 SIDES, REPEATS = (512, 768, 1024, 1536), 20
 

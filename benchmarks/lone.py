@@ -6,7 +6,7 @@ from isoshard.mesh.axis import Axis
 from isoshard.mesh.job import Job
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
-from isoshard.mesh.transport import GroupTransport
+from isoshard.mesh.transport.interface import GroupTransport
 
 
 def lone_mesh(layout: Layout, device: str, rank: int = 0, fills: bool = True) -> Mesh:

@@ -14,17 +14,17 @@ from workloads import UNTUNED, WORKLOADS
 
 _PASSES = "forward", "backward"
 PARTS = {
-    "products": ["kernels.products._run"],
-    "attention": [f"kernels.attention_tiles.Tiles.{name}" for name in ("prepare", *_PASSES)],
+    "products": ["kernels.gemm.matmul._run"],
+    "attention": [f"kernels.attention.tiles.Tiles.{name}" for name in ("prepare", *_PASSES)],
     "elementwise": [
-        "parallel.loss.exponentiate_",
+        "parallel.tensor.loss.exponentiate_",
         *(
             f"kernels.{function}.{name}"
             for function in ("norm._Norm", "rotary._Rotate", "activation._Activate")
             for name in _PASSES
         ),
     ],
-    "optimizer": ["training.optimizer.Optimizer.step"],
+    "optimizer": ["engine.optim.optimizer.Optimizer.step"],
     "communication": ["mesh.axis.Axis._start", "mesh.axis.Pending.wait"],
 }
 CASES = "A", "B", "C", "A wide Llama", "Qwen3 with LoRA", "GPT-2 with dropout"

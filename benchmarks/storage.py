@@ -23,7 +23,7 @@ print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru
 
 def saving(options: argparse.Namespace) -> None:
     import isoshard
-    from isoshard.model.folder import ModelFolder
+    from isoshard.model.hf.folder import ModelFolder
 
     with tempfile.TemporaryDirectory() as scratch:
         times = isoshard.run(_time_saves, "dp=2", ModelFolder.open(SMOL), scratch, device="cpu")[0]

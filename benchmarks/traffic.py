@@ -44,8 +44,8 @@ def _mean_sent(folder: str, text: str, tokens: int) -> float:
     """With sizes that divide, all ranks send as much, so the first stands for them."""
     from lone import lone_mesh
 
+    from isoshard.commands.synthetic import LayersAlone, random_documents
     from isoshard.mesh.layout import Layout
-    from isoshard.tools.stand_ins import LayersAlone, random_documents
 
     mesh = lone_mesh(Layout.parse(text), "meta", fills=False)
     model = LayersAlone(folder, mesh, precision="bf16", init="random", micro_tokens=tokens)

@@ -62,7 +62,7 @@ def main(contender: str, job_file: str, result: str) -> None:
     job = json.loads(Path(job_file).read_text())
     if contender.startswith("isoshard"):
         import isoshard
-        from isoshard.model.folder import ModelFolder
+        from isoshard.model.hf.folder import ModelFolder
 
         folder = ModelFolder.open(job["model"])  # before the ranks start, as `isoshard train` does
         layout, options = parse_contender(contender)

@@ -84,7 +84,7 @@ COMPARISONS = {
 
 def compare(name: str, options: argparse.Namespace) -> None:
     import isoshard
-    from isoshard.model.folder import ModelFolder
+    from isoshard.model.hf.folder import ModelFolder
 
     comparison, folders = COMPARISONS[name], []
     with tempfile.TemporaryDirectory() as scratch:
@@ -110,9 +110,9 @@ def compare(name: str, options: argparse.Namespace) -> None:
 
 def _take_turns(mesh, comparison, folders, steps):
     import isoshard
+    from isoshard.commands.bench import Stopwatch
+    from isoshard.commands.synthetic import random_documents
     from isoshard.mesh.layout import Layout
-    from isoshard.tools.bench import Stopwatch
-    from isoshard.tools.stand_ins import random_documents
 
     trainers = []
     for variant, folder in zip(comparison.variants, folders, strict=True):

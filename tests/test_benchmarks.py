@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from isoshard.mesh.layout import Layout
-from isoshard.planning.case import Case, Choice, Work
+from isoshard.planning.case import Case, Choice, Workload
 from isoshard.planning.memory import memory_parts
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -29,7 +29,7 @@ def test_a_gpus_memory_is_predicted_within_a_tenth(monkeypatch, layout, layers, 
 
     folder = opened(LLAMA_8B | {"num_hidden_layers": layers})
     choice = Choice(Layout.parse(layout), 8192, recompute)
-    work = shortened(Work(folder.architecture, documents, 8192, "bf16"), choice)
+    work = shortened(Workload(folder.architecture, documents, 8192, "bf16"), choice)
     peaks = [next(peak_bytes(folder, work, choice, rank, "meta")) for rank in fullest_ranks(choice.layout)]
     assert sum(memory_parts(Case(work, choice), True).values()) == pytest.approx(max(peaks), rel=0.1)
 

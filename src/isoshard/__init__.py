@@ -7,21 +7,21 @@ from isoshard.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from isoshard import collectives
+    from isoshard.commands.verdict import Verdict, verify
     from isoshard.data.cache import load_data
     from isoshard.data.documents import Dataset, Document
+    from isoshard.engine.checkpoint.checkpoints import Checkpoints
+    from isoshard.engine.custom import CustomModel, Layers
+    from isoshard.engine.model import Model
+    from isoshard.engine.optim.optimizer import Optimizer
+    from isoshard.engine.stock import ContextParallel
     from isoshard.mesh.axis import Axis
-    from isoshard.mesh.launch import run
+    from isoshard.mesh.launch.run import run
     from isoshard.mesh.mesh import Mesh
-    from isoshard.parallel import summa
-    from isoshard.parallel.balance import balance
-    from isoshard.parallel.context import Context
-    from isoshard.parallel.recompute import recompute
-    from isoshard.tools.verdict import Verdict, verify
-    from isoshard.training.checkpoints import Checkpoints
-    from isoshard.training.custom import CustomModel, Layers
-    from isoshard.training.model import Model
-    from isoshard.training.optimizer import Optimizer
-    from isoshard.training.stock import ContextParallel
+    from isoshard.parallel.balancing.balance import balance
+    from isoshard.parallel.context.context import Context
+    from isoshard.parallel.recompute.checkpointing import recompute
+    from isoshard.parallel.tensor import summa
 
 __all__ = [
     "Axis",
@@ -50,24 +50,24 @@ __all__ = [
 # Imported on first use, so that ``isoshard --help`` does not wait for PyTorch.
 _HOMES = {
     "Axis": "mesh.axis",
-    "Checkpoints": "training.checkpoints",
-    "Context": "parallel.context",
-    "ContextParallel": "training.stock",
-    "CustomModel": "training.custom",
+    "Checkpoints": "engine.checkpoint.checkpoints",
+    "Context": "parallel.context.context",
+    "ContextParallel": "engine.stock",
+    "CustomModel": "engine.custom",
     "Dataset": "data.documents",
     "Document": "data.documents",
-    "Layers": "training.custom",
+    "Layers": "engine.custom",
     "Mesh": "mesh.mesh",
-    "Model": "training.model",
-    "Optimizer": "training.optimizer",
-    "Verdict": "tools.verdict",
-    "balance": "parallel.balance",
+    "Model": "engine.model",
+    "Optimizer": "engine.optim.optimizer",
+    "Verdict": "commands.verdict",
+    "balance": "parallel.balancing.balance",
     "load_data": "data.cache",
-    "recompute": "parallel.recompute",
-    "run": "mesh.launch",
-    "verify": "tools.verdict",
+    "recompute": "parallel.recompute.checkpointing",
+    "run": "mesh.launch.run",
+    "verify": "commands.verdict",
 }
-_MODULES = {"collectives": "collectives", "summa": "parallel.summa"}
+_MODULES = {"collectives": "collectives", "summa": "parallel.tensor.summa"}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
+from isoshard import options
 from isoshard.cli.arguments import (
     BatchTokens,
     Config,
@@ -40,10 +41,9 @@ from isoshard.cli.arguments import (
 from isoshard.cli.tables import bench_tables, plan_tables
 from isoshard.cli.terminal import Terminal
 from isoshard.errors import InputError, PeerLostError, RunError
-from isoshard.mesh.standby import standing_by
-from isoshard.mesh.torchrun import end_with_torchrun
-from isoshard.training import options
-from isoshard.training.options import BATCH_TOKENS, Cluster, ModelOptions, TrainOptions, default_lr
+from isoshard.mesh.launch.spawn import prestarted_supervisor
+from isoshard.mesh.launch.torchrun import end_with_torchrun
+from isoshard.options import BATCH_TOKENS, Cluster, ModelOptions, TrainOptions, default_lr
 
 app = typer.Typer(
     help="Train transformers across many devices: any layout, any shape, the same run as one device.",
@@ -99,7 +99,7 @@ def train(
     given = locals() | {"betas": _pair(betas), "lr": default_lr(init) if lr is None else lr}
     common = _pick(ModelOptions, given)
     specific = _pick(TrainOptions, given)
-    from isoshard.training.train import train
+    from isoshard.commands.train import train
 
     train(common, data, specific, Terminal())
 
@@ -125,7 +125,7 @@ def evaluate(
 ) -> None:
     """Measure loss and perplexity, weighted by targets."""
     common = _pick(ModelOptions, locals())
-    from isoshard.training import evaluation
+    from isoshard.commands import evaluate as evaluation
 
     result = evaluation.evaluate(common, data, Terminal())
     text = f"loss {result.loss:.6f}  perplexity {result.perplexity:.4f}  targets {result.targets:,}"
@@ -166,7 +166,7 @@ def bench(
 ) -> None:
     """Time forward, backward and optimizer on random tokens, with each rank's memory and traffic."""
     common = _pick(ModelOptions, locals())
-    from isoshard.tools.bench import benchmark
+    from isoshard.commands.bench import benchmark
 
     report = benchmark(common, steps, layers_only, trace)
     _print_once(json.dumps(asdict(report)) if as_json else bench_tables(report))
@@ -199,7 +199,7 @@ def verify(
 ) -> None:
     """Compare a step on this layout with one device's and Transformers'. Exits with 1 if they differ."""
     common = _pick(ModelOptions, locals())
-    from isoshard.tools.verify import verify_layout
+    from isoshard.commands.verify import verify_layout
 
     report = verify_layout(common, data or [])
     text = "\n".join([*report.notes, *map(str, report.verdicts)])
@@ -241,7 +241,7 @@ def plan(
     given = locals() | {"init": "random", "seed": 0}
     common, cluster = _pick(ModelOptions, given), _pick(Cluster, given)
     options.require_at_least("--top", top, 1)
-    from isoshard.tools.plan import plan
+    from isoshard.commands.plan import plan
 
     result = plan(common, cluster, top)
     print(json.dumps(asdict(result)) if as_json else plan_tables(result))
@@ -254,7 +254,7 @@ def export(
     adapter: Annotated[bool, Option("--adapter", help="Write only the LoRA adapter, for PEFT.")] = False,
 ) -> None:
     """Write a run's newest checkpoint as a Hugging Face folder."""
-    from isoshard.tools.export import export
+    from isoshard.commands.export import export
 
     export(run, out, adapter, Terminal().note)
 
@@ -264,7 +264,7 @@ def main() -> None:
     atexit.register(gc.freeze)  # or the interpreter spends a second collecting PyTorch's modules
     starts_ranks = sys.argv[1:2] in (["train"], ["eval"], ["bench"], ["verify"])
     try:
-        with standing_by() if starts_ranks else nullcontext():
+        with prestarted_supervisor() if starts_ranks else nullcontext():
             app(prog_name="isoshard")
     except InputError as error:
         _fail(error, status=2)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from isoshard import options
 from isoshard.cli.config import read_config
-from isoshard.training import options
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
 Data = Annotated[

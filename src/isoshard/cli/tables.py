@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
-    from isoshard.tools.bench import Report
-    from isoshard.tools.plan import Plan
+    from isoshard.commands.bench import Report
+    from isoshard.commands.plan import Plan
 
 
 def bench_tables(report: "Report") -> str:

@@ -13,13 +13,13 @@ import numpy as np
 from filelock import FileLock
 
 from isoshard.data.documents import Dataset, Document
-from isoshard.data.encode import Encoder, Part, located
-from isoshard.data.objective import possible_targets
-from isoshard.data.rows import data_files, file_kind, read_rows
-from isoshard.data.windows import Window
+from isoshard.data.formats.encode import Encoder, Part, located
+from isoshard.data.formats.rows import data_files, file_kind, read_rows
+from isoshard.data.formats.windows import Window
+from isoshard.data.masking import possible_targets
 from isoshard.errors import InputError
 from isoshard.files import commit, writing
-from isoshard.model.folder import ModelFolder
+from isoshard.model.hf.folder import ModelFolder
 
 DEFAULT_PIECE = 2048
 _FORMAT = 4  # raise it when the same files would give other tokens or targets

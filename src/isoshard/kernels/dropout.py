@@ -32,7 +32,7 @@ class Mask(NamedTuple):
         return (self.rows * self.columns).ge_(lowest_kept(self.rate)).to(_INTEGERS[dtype.itemsize])
 
 
-class Site(NamedTuple):
+class DropoutSite(NamedTuple):
     """One place where a model drops values, in one step."""
 
     rate: float

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isoshard.mesh.calls import Call, Log, make_note
-from isoshard.mesh.transport import Transport, Work
+from isoshard.mesh.transport.interface import Transport, Work
 
 
 class Pending:

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from isoshard.errors import RunError
-from isoshard.mesh import shm_group
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.calls import Log
 from isoshard.mesh.machine import keep_freed_memory, require_devices
-from isoshard.mesh.transport import GroupTransport
-from isoshard.mesh.watch import Watch, timeout_seconds
+from isoshard.mesh.transport import shm_group
+from isoshard.mesh.transport.interface import GroupTransport
+from isoshard.mesh.watchdog import Watch, timeout_seconds
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from isoshard.kernels.activation import GATED, Activation
-from isoshard.kernels.block import Reach
-from isoshard.parallel.experts import Routing
+from isoshard.kernels.attention.interface import Reach
+from isoshard.parallel.expert.experts import Routing
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections import Counter
 from functools import lru_cache
 
-from isoshard.kernels.block import Reach
+from isoshard.kernels.attention.interface import Reach
 from isoshard.model.architecture import Architecture
-from isoshard.parallel.shards import attention_work
+from isoshard.parallel.context.partition import attention_work
 
 
 def layer_cost(arch: Architecture, layer: int, length: int) -> int:

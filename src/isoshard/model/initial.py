@@ -7,8 +7,8 @@ from torch import Tensor
 
 from isoshard.kernels.precision import wide
 from isoshard.kernels.random import fill_normal_
-from isoshard.model.folder import ModelFolder
-from isoshard.parallel.lora import is_adapter
+from isoshard.model.hf.folder import ModelFolder
+from isoshard.parallel.tensor.lora import is_adapter
 from isoshard.parallel.weights import Fill, Region
 
 

@@ -10,13 +10,13 @@ from isoshard.kernels.activation import ACTIVATIONS
 from isoshard.kernels.memo import unread_by_backward
 from isoshard.kernels.rotary import Rotation
 from isoshard.model.architecture import Architecture, Mixture
-from isoshard.parallel.attention import Attend, split_heads
-from isoshard.parallel.experts import Experts, Router
-from isoshard.parallel.layers import Dropout, Embedding, Head, Linear, Norm, Table, Targets
-from isoshard.parallel.lora import Lora
-from isoshard.parallel.segments import Segments
-from isoshard.parallel.selective import cheap
-from isoshard.parallel.tensor import Cut, Hidden, TensorLayout, Whole
+from isoshard.parallel.context.interface import Attend, split_heads
+from isoshard.parallel.expert.experts import Experts, Router
+from isoshard.parallel.recompute.policy import RecomputePolicy
+from isoshard.parallel.recompute.selective import cheap
+from isoshard.parallel.tensor.interface import Cut, Hidden, TensorParallel, Whole
+from isoshard.parallel.tensor.layers import Dropout, Embedding, Head, Linear, Norm, Table, Targets
+from isoshard.parallel.tensor.lora import Lora
 from isoshard.parallel.tokens import Tokens
 from isoshard.parallel.weights import Fill, Weight
 
@@ -24,11 +24,11 @@ Rotate = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Seams:
-    layout: TensorLayout
+class Parallelism:
+    layout: TensorParallel
     attend: Attend
     experts: Experts
-    segments: Segments
+    segments: RecomputePolicy
     targets: Targets
     lora: Lora | None
     is_fp8: bool
@@ -42,25 +42,25 @@ class Seams:
 class Stage(nn.Module):
     """Consecutive ``layers``, after the embedding if they are the first and before the head if the last."""
 
-    def __init__(self, arch: Architecture, seams: Seams, layers: range) -> None:
+    def __init__(self, arch: Architecture, parallelism: Parallelism, layers: range) -> None:
         super().__init__()
-        self.arch, self.seams = arch, seams
+        self.arch, self.parallelism = arch, parallelism
         self.rotaries = [arch.rotary_in(index) for index in layers]
         self.is_first = layers.start == 0
         self.is_last = layers.stop == arch.layers
         self.input = self.make_input() if self.is_first else None
-        self.layers = nn.ModuleList(Layer(arch, seams, index) for index in layers)
+        self.layers = nn.ModuleList(Layer(arch, parallelism, index) for index in layers)
         self.output = self.make_output() if self.is_last else None
 
     def make_input(self) -> nn.Module:
-        unit = Input(self.arch, self.seams.layout)
+        unit = Input(self.arch, self.parallelism.layout)
         if self.arch.tied and not self.is_last:
             unit.words.weight.scope = "ends"
         return unit
 
     def make_output(self) -> nn.Module:
         tied = self.input.words.weight if isinstance(self.input, Input) and self.arch.tied else None
-        unit = Output(self.arch, self.seams, tied)
+        unit = Output(self.arch, self.parallelism, tied)
         if self.arch.tied and not self.is_first:
             unit.head.weight.scope = "ends"
         return unit
@@ -77,14 +77,14 @@ class Stage(nn.Module):
             rotary: Rotation(tokens.positions, *rotary, x.dtype) if rotary else nn.Identity()
             for rotary in set(self.rotaries)
         }
-        self.seams.segments.rewind(len(self.layers), x)
+        self.parallelism.segments.rewind(len(self.layers), x)
         for layer, rotary in zip(self.layers, self.rotaries, strict=True):
             x = layer(x, tokens, rotations[rotary])
         return x if self.output is None else self.output(x, tokens, scale)
 
 
 class Input(nn.Module):
-    def __init__(self, arch: Architecture, layout: TensorLayout) -> None:
+    def __init__(self, arch: Architecture, layout: TensorParallel) -> None:
         super().__init__()
         names, hidden, self.scale = arch.names, arch.hidden, arch.embedding_scale
         self.words = Embedding(layout, names.embedding, arch.vocabulary, hidden, arch.padding_id)
@@ -106,15 +106,19 @@ class Input(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, arch: Architecture, seams: Seams, index: int) -> None:
+    def __init__(self, arch: Architecture, parallelism: Parallelism, index: int) -> None:
         super().__init__()
-        names, layout = arch.names, seams.layout
+        names, layout = arch.names, parallelism.layout
         at = f"{arch.names.layer}.{index}."
-        self.segments = seams.segments
-        attention = Attention(arch, seams, at, index)
+        self.segments = parallelism.segments
+        attention = Attention(arch, parallelism, at, index)
         self.attention = Residual(arch, layout, attention, at, names.attention_norm, names.attention_out_norm)
         self.mixture = arch.mixture_in(index)
-        mlp = MixtureOfExperts(arch, seams, at, self.mixture) if self.mixture else MLP(arch, seams, at)
+        mlp = (
+            MixtureOfExperts(arch, parallelism, at, self.mixture)
+            if self.mixture
+            else MLP(arch, parallelism, at)
+        )
         self.mlp = Residual(arch, layout, mlp, at, names.mlp_norm, names.mlp_out_norm)
 
     def forward(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
@@ -132,7 +136,7 @@ class Residual(nn.Module):
     def __init__(
         self,
         arch: Architecture,
-        layout: TensorLayout,
+        layout: TensorParallel,
         branch: nn.Module,
         at: str,
         norm: str,
@@ -151,11 +155,11 @@ class Residual(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, arch: Architecture, seams: Seams, at: str, index: int) -> None:
+    def __init__(self, arch: Architecture, parallelism: Parallelism, at: str, index: int) -> None:
         super().__init__()
-        names, layout, size = arch.names, seams.layout, arch.head_size
+        names, layout, size = arch.names, parallelism.layout, arch.head_size
         hidden = Hidden(arch.hidden)
-        self.attend = seams.attend
+        self.attend = parallelism.attend
         self.reach = arch.reaches[index]
         self.head_size = size
         self.scale = arch.query_scale
@@ -163,32 +167,32 @@ class Attention(nn.Module):
         self.heads, *cuts = split_heads(layout, arch.heads, arch.kv_heads)
         query, key_value = (cut.times(size) for cut in cuts)
         targets = [(at + names.query, query), (at + names.key, key_value), (at + names.value, key_value)]
-        self.qkv = seams.linear(hidden, targets, arch.qkv_bias)
+        self.qkv = parallelism.linear(hidden, targets, arch.qkv_bias)
         self.query_norm, self.key_norm = (
             _norm(arch, layout, at + name if arch.qk_norm else None, Whole(size))
             for name in (names.query_norm, names.key_norm)
         )
-        self.out = seams.linear(query, [(at + names.attention_out, hidden)], arch.attention_out_bias)
+        self.out = parallelism.linear(query, [(at + names.attention_out, hidden)], arch.attention_out_bias)
 
     def forward(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
         q, k, v = self.heads.split(self.qkv(x, tokens.rows), self.head_size)
         q = _scaled(rotate(self.query_norm(q)), self.scale)
         k = rotate(self.key_norm(k))
-        mixed = self.attend(q, k, v, tokens.shards, self.heads, self.reach, tokens.site(*self.dropout))
+        mixed = self.attend(q, k, v, tokens.ring_spans, self.heads, self.reach, tokens.site(*self.dropout))
         return self.out(mixed.flatten(1), tokens.rows)
 
 
 class MLP(nn.Module):
-    def __init__(self, arch: Architecture, seams: Seams, at: str) -> None:
+    def __init__(self, arch: Architecture, parallelism: Parallelism, at: str) -> None:
         super().__init__()
         names = arch.names
         hidden = Hidden(arch.hidden)
-        units = seams.layout.cut(arch.mlp)
+        units = parallelism.layout.cut(arch.mlp)
         self.activate = ACTIVATIONS[arch.activation]
         self.ends_layer = not arch.ends_in_norm
         inner = (names.gate, names.up) if arch.is_gated else (names.up,)
-        self.up = seams.linear(hidden, [(at + name, units) for name in inner], arch.mlp_bias)
-        self.down = seams.linear(units, [(at + names.down, hidden)], arch.mlp_bias)
+        self.up = parallelism.linear(hidden, [(at + name, units) for name in inner], arch.mlp_bias)
+        self.down = parallelism.linear(units, [(at + names.down, hidden)], arch.mlp_bias)
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         units = cheap(self.activate, self.up(x, tokens.rows))
@@ -197,10 +201,10 @@ class MLP(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, arch: Architecture, seams: Seams, at: str, mixture: Mixture) -> None:
+    def __init__(self, arch: Architecture, parallelism: Parallelism, at: str, mixture: Mixture) -> None:
         super().__init__()
-        names, layout, hidden = arch.names, seams.layout, Hidden(arch.hidden)
-        self.seam, self.count = seams.experts, mixture.routing.experts
+        names, layout, hidden = arch.names, parallelism.layout, Hidden(arch.hidden)
+        self.seam, self.count = parallelism.experts, mixture.routing.experts
         units = layout.cut(mixture.units)
         self.activate = ACTIVATIONS[arch.activation]
         self.router = Router(self.seam, at + names.router, arch.hidden, mixture.routing, len(mixture.layers))
@@ -220,10 +224,10 @@ class MixtureOfExperts(nn.Module):
 class Output(nn.Module):
     """Only the tokens from which something is predicted go through it."""
 
-    def __init__(self, arch: Architecture, seams: Seams, tied: Weight | None) -> None:
+    def __init__(self, arch: Architecture, parallelism: Parallelism, tied: Weight | None) -> None:
         super().__init__()
-        names, layout, hidden = arch.names, seams.layout, Hidden(arch.hidden)
-        self.targets = seams.targets
+        names, layout, hidden = arch.names, parallelism.layout, Hidden(arch.hidden)
+        self.targets = parallelism.targets
         self.activate = ACTIVATIONS[arch.activation]
         self.dense = Linear(layout, hidden, [(names.head_dense, hidden)], True) if names.head_dense else None
         self.norm = _norm(arch, layout, names.final_norm)
@@ -238,7 +242,7 @@ class Output(nn.Module):
 
 
 def _norm(
-    arch: Architecture, layout: TensorLayout, name: str | None, features: Whole | None = None
+    arch: Architecture, layout: TensorParallel, name: str | None, features: Whole | None = None
 ) -> nn.Module:
     """Over the residual stream, unless given other ``features``. Without a name there is none."""
     if name is None:

@@ -9,14 +9,14 @@ from torch import Tensor
 from isoshard.mesh.axis import Axis
 
 
-class Order(NamedTuple):
+class Permutation(NamedTuple):
     """A permutation of rows: new row i is old row ``sources[i]``."""
 
     sources: Tensor
     inverse: Tensor
 
     @classmethod
-    def sorting(cls, keys: Tensor) -> "Order":
+    def sorting(cls, keys: Tensor) -> "Permutation":
         sources = keys.argsort(stable=True)
         numbers = torch.arange(len(sources), device=sources.device)
         return cls(sources, torch.empty_like(sources).index_copy_(0, sources, numbers))
@@ -38,8 +38,8 @@ class Route:
 
     axis: Axis
     moves: Moves | None
-    leaving: Order | None = None
-    arriving: Order | None = None
+    leaving: Permutation | None = None
+    arriving: Permutation | None = None
 
     def apply(self, x: Tensor) -> Tensor:
         return _Travel.apply(x, self, False)

@@ -5,32 +5,32 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from isoshard.kernels.dropout import Site
-from isoshard.kernels.linear import DENSE, Products
+from isoshard.kernels.dropout import DropoutSite
+from isoshard.kernels.gemm.linear import DENSE, Products
 from isoshard.kernels.random import key_of
 from isoshard.mesh.layout import even_sizes
+from isoshard.parallel.context.partition import RingSpans, TokenSpans
 from isoshard.parallel.route import Moves
-from isoshard.parallel.shards import Shard, Shards
 
 
-class Share(NamedTuple):
+class AxisPosition(NamedTuple):
     """This rank is number ``rank`` of ``size``."""
 
     rank: int = 0
     size: int = 1
 
 
-class Seat(NamedTuple):
+class TokenSplit(NamedTuple):
     """How a micro-batch's tokens are split, from the coarsest split to the finest.
 
     The ring has a shard for each row of each ``cp`` rank. ``ulysses`` ranks split that, and ``sequence``
     ranks split their part again between the products.
     """
 
-    cp: Share = Share()
-    row: Share = Share()
-    ulysses: Share = Share()
-    sequence: Share = Share()
+    cp: AxisPosition = AxisPosition()
+    row: AxisPosition = AxisPosition()
+    ulysses: AxisPosition = AxisPosition()
+    sequence: AxisPosition = AxisPosition()
 
 
 class Rows(NamedTuple):
@@ -49,9 +49,9 @@ class Tokens:
 
     ids: Tensor  # of all holders
     sizes: list[int]  # how many each has
-    held: Shard  # this rank's
+    held: TokenSpans  # this rank's
     positions: Tensor  # of the tokens in its inner activations
-    shards: Shards  # of the ring
+    ring_spans: RingSpans  # of the ring
     target_rows: Tensor  # the held tokens from which something is predicted
     target_moves: Moves | None  # that even those out over the ``cp`` and ``ulysses`` ranks
     target_ids: Tensor  # what is predicted from the rows that all holders then have
@@ -65,8 +65,8 @@ class Tokens:
     def rows(self) -> Rows:
         return Rows(self.sizes)
 
-    def site(self, name: str, rate: float) -> Site | None:
-        return Site(rate, key_of(self.step_key, name)) if rate and self.step_key is not None else None
+    def site(self, name: str, rate: float) -> DropoutSite | None:
+        return DropoutSite(rate, key_of(self.step_key, name)) if rate and self.step_key is not None else None
 
     def tiles(self, count: int) -> list["Tokens"]:
         """For work on each hidden token by itself: tile i has slice i of every holder's."""

@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from isoshard.kernels.linear import DENSE, Products
+from isoshard.kernels.gemm.linear import DENSE, Products
 
 Region = tuple[range, ...]
 # "residual" is normal, for a block's last product, and "adapter" is normal too, scaled by its width.

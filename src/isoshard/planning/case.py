@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from isoshard.data.objective import MASK_RATE
 from isoshard.kernels.precision import PRECISIONS
 from isoshard.mesh.layout import Layout
 from isoshard.model.architecture import Architecture
 from isoshard.model.cost import head_cost, layer_cost
-from isoshard.parallel.attention import Heads
-from isoshard.parallel.shards import TOLERANCE
-from isoshard.parallel.tensor import Cut
+from isoshard.objectives.examples import MASK_RATE
+from isoshard.parallel.context.interface import Heads
+from isoshard.parallel.context.partition import TOLERANCE
+from isoshard.parallel.tensor.interface import Cut
 
 
 @dataclass(frozen=True, eq=False)
-class Work:
+class Workload:
     """Steps of ``documents`` documents of ``length`` tokens."""
 
     arch: Architecture
@@ -80,7 +80,7 @@ class Choice(NamedTuple):
     interleave: int = 1
 
 
-class Stage(NamedTuple):
+class PipelineRank(NamedTuple):
     """One rank of a pipeline."""
 
     layers: int
@@ -92,7 +92,7 @@ class Stage(NamedTuple):
 class Case:
     """Sizes are those of the busiest rank, unless they say otherwise."""
 
-    def __init__(self, work: Work, choice: Choice) -> None:
+    def __init__(self, work: Workload, choice: Choice) -> None:
         self.work, self.choice, self.arch, layout = work, choice, work.arch, choice.layout
         arch, self.layout, (self.rows, self.columns) = work.arch, layout, layout.grid
         self.is_grid = layout.tp_rows is not None
@@ -142,11 +142,11 @@ class Case:
         return spare if (whole + 1) * ring > TOLERANCE * self.micro_documents else 0
 
     @cached_property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[PipelineRank]:
         """The first and the last, of which one needs the most time and one the most memory."""
         ranks, layers, chunks = self.layout.pp, self.arch.layers, self.choice.interleave
         if ranks == 1:
-            return [Stage(layers, True, True, 1)]
+            return [PipelineRank(layers, True, True, 1)]
         last = min(
             max(round((layers + self.work.head_in_layers) / ranks - self.work.head_in_layers), 1),
             layers - ranks + 1,
@@ -154,11 +154,11 @@ class Case:
         first = math.ceil((layers - last) / (ranks - 1))
         extra = (ranks - 1) / chunks * (chunks > 1)
         return [
-            Stage(first, True, False, min(ranks + extra, self.micro_batches)),
-            Stage(last, False, True, min(1 + extra * (chunks - 1), self.micro_batches)),
+            PipelineRank(first, True, False, min(ranks + extra, self.micro_batches)),
+            PipelineRank(last, False, True, min(1 + extra * (chunks - 1), self.micro_batches)),
         ]
 
-    def tables(self, stage: Stage) -> float:
+    def tables(self, stage: PipelineRank) -> float:
         words = self.table_weights * (max if self.arch.tied else sum)((stage.embeds, stage.predicts))
         return words + self.position_weights * stage.embeds
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from isoshard.data.cache import cache_root
+from isoshard.kernels.gemm.matmul import matmul
 from isoshard.kernels.precision import PRECISIONS
-from isoshard.kernels.products import matmul
 from isoshard.mesh.machine import cores
 
 _THREADS_EFFICIENCY = 0.85  # of one rank on several cores, against a rank on each

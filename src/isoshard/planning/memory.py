@@ -1,9 +1,9 @@
 """The most memory that a rank holds in a step, in parts."""
 
-from isoshard.kernels.attention_tiles import KEPT_KEYS
-from isoshard.parallel.loss import chunk_rows
-from isoshard.parallel.segments import TILE_TOKENS
-from isoshard.planning.case import Case, Stage
+from isoshard.kernels.attention.tiles import KEPT_KEYS
+from isoshard.parallel.recompute.policy import TILE_TOKENS
+from isoshard.parallel.tensor.loss import chunk_rows
+from isoshard.planning.case import Case, PipelineRank
 
 _CPU_SLACK = 0.04  # gaps in the heap
 _CPU_RUNTIME = 228 * 2**20  # the interpreter, PyTorch and its kernels
@@ -18,17 +18,17 @@ def memory_parts(case: Case, is_gpu: bool) -> dict[str, float]:
     return max(stages, key=lambda parts: sum(parts.values()))
 
 
-def _as_placed(case: Case) -> list[Stage]:
+def _as_placed(case: Case) -> list[PipelineRank]:
     """Layers that do not divide never go to a pipeline's first rank, which also has the embedding."""
     if case.layout.pp < 3:
         return case.stages
     first, last = case.stages
     fewer = (case.arch.layers - last.layers) // (case.layout.pp - 1)
     waiting = first.in_flight - (first.in_flight >= case.layout.pp)
-    return [first._replace(layers=fewer), Stage(first.layers, False, False, waiting), last]
+    return [first._replace(layers=fewer), PipelineRank(first.layers, False, False, waiting), last]
 
 
-def _of_stage(case: Case, stage: Stage, is_gpu: bool) -> dict[str, float]:
+def _of_stage(case: Case, stage: PipelineRank, is_gpu: bool) -> dict[str, float]:
     work, choice, narrow, wide = case.work, case.choice, case.work.narrow, case.work.wide
     tables = case.tables(stage)
     layer = case.dense_weights + case.expert_weights
@@ -96,7 +96,7 @@ def _layer_values(case: Case, mode: str, is_gpu: bool) -> float:
     return values
 
 
-def _activations(case: Case, stage: Stage, is_gpu: bool) -> float:
+def _activations(case: Case, stage: PipelineRank, is_gpu: bool) -> float:
     mode = case.choice.recompute
     inputs = (
         case.hidden_values / (1 if mode == "none" else case.copies) * (not (is_gpu and case.choice.offload))
@@ -104,7 +104,7 @@ def _activations(case: Case, stage: Stage, is_gpu: bool) -> float:
     return (inputs + _layer_values(case, mode, is_gpu)) * stage.layers * stage.in_flight * case.work.narrow
 
 
-def _working(case: Case, stage: Stage, is_gpu: bool) -> float:
+def _working(case: Case, stage: PipelineRank, is_gpu: bool) -> float:
     """What comes and goes: a layer's backward, and the loss."""
     arch, work, tokens = case.arch, case.work, case.inner_tokens
     scale = 4 if is_gpu else 1

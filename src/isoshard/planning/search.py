@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from isoshard.mesh.layout import Layout
-from isoshard.planning.case import Case, Choice, Work
+from isoshard.planning.case import Case, Choice, Workload
 from isoshard.planning.hardware import Hardware
 from isoshard.planning.limits import layout_fault
 from isoshard.planning.memory import memory_parts
@@ -50,14 +50,14 @@ class Prediction:
         return not self.fits, self.seconds if self.fits else self.total_memory
 
 
-def predict(work: Work, choice: Choice, hardware: Hardware) -> Prediction:
+def predict(work: Workload, choice: Choice, hardware: Hardware) -> Prediction:
     case = Case(work, choice)
     sent, memory = traffic(case, widens=hardware.is_gpu), memory_parts(case, hardware.is_gpu)
     fits = sum(memory.values()) <= USABLE * hardware.memory
     return Prediction(choice, step_seconds(case, sent, hardware), memory, sent, fits)
 
 
-def best_for(work: Work, layout: Layout, hardware: Hardware, given: Given) -> Prediction:
+def best_for(work: Workload, layout: Layout, hardware: Hardware, given: Given) -> Prediction:
     """Recompute, sharding and offloading are each added only while the step does not fit."""
     found = []
     for micro_tokens in _micro_sizes(work, layout, hardware, given):
@@ -68,7 +68,7 @@ def best_for(work: Work, layout: Layout, hardware: Hardware, given: Given) -> Pr
     return min(found, key=lambda prediction: prediction.order)
 
 
-def ranked(work: Work, ranks: int, hardware: Hardware, given: Given, count: int) -> list[Prediction]:
+def ranked(work: Workload, ranks: int, hardware: Hardware, given: Given, count: int) -> list[Prediction]:
     """The ``count`` best layouts of that many ranks, each with its best options."""
 
     def bounds(layout: Layout) -> tuple[bool, float]:
@@ -98,7 +98,7 @@ def default_micro_tokens(layout: Layout, is_gpu: bool) -> int:
     return layout.cp * layout.ulysses * layout.grid[0] * (8192 if is_gpu else 2048)
 
 
-def _micro_sizes(work: Work, layout: Layout, hardware: Hardware, given: Given) -> list[int]:
+def _micro_sizes(work: Workload, layout: Layout, hardware: Hardware, given: Given) -> list[int]:
     """The largest first, and none that would make the same micro-batches as a larger one."""
     if given.micro_tokens:
         return [given.micro_tokens]
@@ -110,7 +110,7 @@ def _micro_sizes(work: Work, layout: Layout, hardware: Hardware, given: Given) -
     return sorted(sizes.values(), reverse=True)
 
 
-def _thriftier(choice: Choice, work: Work, hardware: Hardware, given: Given) -> Iterator[Choice]:
+def _thriftier(choice: Choice, work: Workload, hardware: Hardware, given: Given) -> Iterator[Choice]:
     modes = [given.recompute] if given.recompute else _MODES if work.is_training else _MODES[:1]
     has_copies = choice.layout.cp * choice.layout.ulysses * choice.layout.ep > 1 and choice.layout.fsdp == 1
     for mode in modes:
@@ -123,7 +123,7 @@ def _thriftier(choice: Choice, work: Work, hardware: Hardware, given: Given) -> 
         yield choice._replace(offload_optimizer=True)
 
 
-def _layouts(work: Work, ranks: int, hardware: Hardware, interleave: int) -> Iterable[Layout]:
+def _layouts(work: Workload, ranks: int, hardware: Hardware, interleave: int) -> Iterable[Layout]:
     """On many ranks, only those that leave each a fair amount of work and keep its talkative axes short."""
     arch, is_large = work.arch, ranks > 16
     experts = arch.mixture.routing.experts if arch.mixture else 1

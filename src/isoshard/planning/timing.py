@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from isoshard.mesh.layout import AXES
-from isoshard.parallel.shards import attention_work
-from isoshard.planning.case import Case, Stage, Work
+from isoshard.parallel.context.partition import attention_work
+from isoshard.planning.case import Case, PipelineRank, Workload
 from isoshard.planning.hardware import Hardware
 
 _HOST_LINK = 20e9  # bytes a second between a GPU and its host, and through the host's AdamW
@@ -44,7 +44,7 @@ def step_seconds(case: Case, traffic: Mapping[str, float], hardware: Hardware) -
     return seconds
 
 
-def _pass_seconds(case: Case, stage: Stage, hardware: Hardware) -> float:
+def _pass_seconds(case: Case, stage: PipelineRank, hardware: Hardware) -> float:
     """One micro-batch, forward and backward."""
     arch, work, mode, tokens = case.arch, case.work, case.choice.recompute, case.inner_tokens
     products = 1 + work.is_training * (1 if work.lora_rank else 2)
@@ -88,7 +88,7 @@ def _pass_seconds(case: Case, stage: Stage, hardware: Hardware) -> float:
     return stage.layers * layer + head
 
 
-def _update_seconds(case: Case, stage: Stage, hardware: Hardware) -> float:
+def _update_seconds(case: Case, stage: PipelineRank, hardware: Hardware) -> float:
     work = case.work
     weights = stage.layers * (case.dense_weights + case.expert_weights * case.layout.ep) + case.tables(stage)
     share = (
@@ -104,7 +104,7 @@ def _uneven(case: Case) -> float:
 
 
 @lru_cache(maxsize=16)
-def _keys_a_query(work: Work) -> float:
+def _keys_a_query(work: Workload) -> float:
     """In the average layer, with what a tile on the diagonal wastes."""
     pairs = sum(attention_work(work.length, reach) for reach in work.arch.reaches)
     return pairs / work.length / work.arch.layers + min(64, work.length / 4)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from isoshard.model.architecture import Architecture
 from isoshard.model.families import bert, gemma3, gpt2, llama, mixtures
-from isoshard.model.settings import Settings
+from isoshard.model.families.settings import Settings
 
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "llama": llama.llama,

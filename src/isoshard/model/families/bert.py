@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from isoshard.model.architecture import Architecture, Names
-from isoshard.model.settings import Settings
+from isoshard.model.families.settings import Settings
 
 NAMES = Names(
     base="bert",

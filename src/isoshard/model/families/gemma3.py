@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from isoshard.model.architecture import Architecture, Names
 from isoshard.model.families.llama import attention_bias, decoder, windows_by_layer
-from isoshard.model.rotary import read_rotary
-from isoshard.model.settings import Settings
+from isoshard.model.families.rotary import read_rotary
+from isoshard.model.families.settings import Settings
 
 NAMES = Names(
     attention_out_norm="post_attention_layernorm",

@@ -1,7 +1,7 @@
 """GPT-2 (Radford et al. 2019)."""
 
 from isoshard.model.architecture import Architecture, Names
-from isoshard.model.settings import Settings
+from isoshard.model.families.settings import Settings
 
 NAMES = Names(
     base="transformer",

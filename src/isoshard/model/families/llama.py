@@ -4,8 +4,8 @@ from typing import Any
 
 from isoshard.errors import InputError
 from isoshard.model.architecture import Architecture
-from isoshard.model.rotary import read_rotary
-from isoshard.model.settings import Settings
+from isoshard.model.families.rotary import read_rotary
+from isoshard.model.families.settings import Settings
 
 
 def llama(config: Settings) -> Architecture:

@@ -3,8 +3,8 @@
 from isoshard.errors import InputError
 from isoshard.model.architecture import Architecture, Mixture, Names
 from isoshard.model.families.llama import attention_bias, decoder, same_window
-from isoshard.model.settings import Settings
-from isoshard.parallel.experts import Routing
+from isoshard.model.families.settings import Settings
+from isoshard.parallel.expert.experts import Routing
 
 MIXTRAL = Names(
     router="block_sparse_moe.gate",

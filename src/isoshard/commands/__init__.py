@@ -1,0 +1,1 @@
+"""Whole runs: train, eval, verify, plan, bench and export."""

@@ -1,0 +1,140 @@
+"""From a command's options to ranks that hold the model."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from isoshard.engine.model import Model
+from isoshard.errors import RunError
+from isoshard.mesh.launch.run import run
+from isoshard.mesh.launch.torchrun import launched_ranks
+from isoshard.mesh.layout import Layout
+from isoshard.mesh.machine import choose_device, cores, has_bf16
+from isoshard.mesh.mesh import Mesh
+from isoshard.model.cost import document_cost
+from isoshard.model.hf.folder import ModelFolder
+from isoshard.options import ModelOptions, choose_recompute
+from isoshard.planning.case import Choice, Workload
+from isoshard.planning.hardware import this_machine
+from isoshard.planning.limits import require_layout
+from isoshard.planning.search import Given, Prediction, best_for, ranked
+
+T = TypeVar("T")
+
+_CPU_RANKS = (1, 2, 4, 8, 16)
+_WORTH_RANKS = 1e9  # multiplications in a step's forward pass; below it, starting ranks is not repaid
+
+
+def open_model(options: ModelOptions) -> ModelFolder:
+    """Checks all that needs neither data nor ranks, so that a mistake costs no start-up."""
+    choose_device(options.device)
+    layout = None if options.layout == "auto" else Layout.parse(options.layout)
+    folder = ModelFolder.open(options.model, with_weights=options.init == "stored")
+    if layout is not None:
+        require_layout(layout, folder.architecture, options.interleave)
+    return folder
+
+
+def given_by(options: ModelOptions) -> Given:
+    is_set = options.recompute is not None or options.offload
+    return Given(
+        options.micro_tokens,
+        choose_recompute(options.recompute, options.offload) if is_set else None,
+        options.shard_weights,
+        not options.no_sequence_parallel,
+        options.offload,
+        options.offload_optimizer,
+        options.interleave,
+    )
+
+
+def likely_precision(options: ModelOptions, device: str) -> str:
+    if options.precision != "auto":
+        return options.precision
+    return "bf16" if has_bf16(torch.device(device)) else "fp32"
+
+
+def as_arguments(choice: Choice) -> str:
+    """The options that give ``choice`` on a command line."""
+    flags = {
+        f"--recompute {choice.recompute}": choice.recompute != "none",
+        "--shard-weights": choice.shard_weights,
+        "--no-sequence-parallel": not choice.sequence_parallel,
+        "--offload": choice.offload,
+        "--offload-optimizer": choice.offload_optimizer,
+        f"--interleave {choice.interleave}": choice.interleave > 1,
+    }
+    return " ".join(
+        [f"--layout {choice.layout} --micro-tokens {choice.micro_tokens}", *filter(flags.get, flags)]
+    )
+
+
+@dataclass(frozen=True)
+class Launch:
+    options: ModelOptions
+    folder: ModelFolder
+    device: str
+    prediction: Prediction
+    peak: float  # FLOPs a second, of all ranks together
+
+    @classmethod
+    def plan(
+        cls, options: ModelOptions, folder: ModelFolder, documents: int, length: int, **kind: bool
+    ) -> "Launch":
+        """Choose what the options leave open, for steps of that many documents of that length.
+
+        ``kind`` may hold a ``Workload``'s ``is_training`` and ``is_uneven``.
+        """
+        device, arch = choose_device(options.device), folder.architecture
+        work = Workload(
+            arch, documents, length, likely_precision(options, device), lora_rank=options.lora_rank, **kind
+        )
+        found = []
+        for ranks in _rank_counts(options, device, documents * document_cost(arch, length, length)):
+            hardware = this_machine(device, work.precision, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+            if options.layout == "auto":
+                best = ranked(work, ranks, hardware, given_by(options), 1)[0]
+            else:
+                best = best_for(work, Layout.parse(options.layout), hardware, given_by(options))
+            found.append((best, hardware.peak * ranks))
+        chosen = min(found, key=lambda pair: pair[0].order)
+        if size := launched_ranks():  # each process has measured for itself, and all must do the same
+            chosen = run(lambda _: chosen, Layout(dp=size), device=device)[0]
+        return cls(options, folder, device, *chosen)
+
+    @property
+    def layout(self) -> Layout:
+        return self.prediction.choice.layout
+
+    def describe(self) -> str:
+        gib = f"{self.prediction.total_memory / 2**30:.1f} GiB a rank"
+        warning = "" if self.prediction.fits else ", which may not fit; isoshard plan says what would"
+        return f"using {as_arguments(self.prediction.choice)}, with about {gib}{warning}"
+
+    def run(self, main: Callable[..., T], *args: Any) -> list[T]:
+        try:
+            return run(main, self.layout, *args, device=self.device)
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+                raise
+            raise RunError(
+                f"memory ran out ({str(error).splitlines()[0]:.200}); lower --micro-tokens, "
+                "or add --recompute full, --shard-weights or more ranks"
+            ) from None
+
+    def load_model(self, mesh: Mesh, kind: type[Model] = Model) -> Model:
+        options, chosen = self.options, self.prediction.choice._asdict()
+        del chosen["layout"]
+        given = ("precision", "seed", "lora_rank", "lora_alpha", "kernels")
+        return kind(self.folder, mesh, **{name: getattr(options, name) for name in given}, **chosen)
+
+
+def _rank_counts(options: ModelOptions, device: str, multiplications: int) -> list[int]:
+    if options.layout != "auto":
+        return [Layout.parse(options.layout).ranks]
+    if ranks := launched_ranks() or (device == "cuda" and torch.cuda.device_count()):
+        return [ranks]
+    return [ranks for ranks in _CPU_RANKS if ranks <= cores()] if multiplications > _WORTH_RANKS else [1]

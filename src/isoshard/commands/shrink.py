@@ -1,0 +1,39 @@
+"""A smaller model of the same kind, for checking a layout on a machine that cannot hold the real one."""
+
+from pathlib import Path
+from typing import Any
+
+from isoshard.model.cost import parameters
+from isoshard.model.hf.config import parse_config
+from isoshard.model.hf.folder import ModelFolder
+
+_VOCABULARY, _UNITS, _HEAD_SIZE = 8191, 509, 16  # primes, so that no layout divides them
+
+
+def shrink(model: ModelFolder, most_parameters: float, least_layers: int, scratch: Path) -> ModelFolder:
+    """With random weights. It loses layers first, and width only if it must, but never heads or experts."""
+    config = parse_config(model.path / "config.json")
+    arch = model.architecture
+
+    def changed(**values: Any) -> ModelFolder:
+        for name, value in values.items():
+            if hasattr(config, name):
+                setattr(config, name, value)
+        config.save_pretrained(scratch)
+        return ModelFolder.open(scratch, with_weights=False)
+
+    # Enough layers to have one of each kind.
+    kinds = [(window, arch.mixture_in(layer) is None) for layer, window in enumerate(arch.windows)]
+    layers = min(arch.layers, max(least_layers, 2, *(kinds.index(kind) + 1 for kind in kinds)))
+    small = changed(
+        num_hidden_layers=layers, layer_types=(getattr(config, "layer_types", None) or [])[:layers] or None
+    )
+    if parameters(small.architecture) > most_parameters:
+        units = {
+            name: min(arch.mlp, _UNITS) for name in ("intermediate_size", "n_inner", "moe_intermediate_size")
+        }
+        special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+        small = changed(vocab_size=min(arch.vocabulary, _VOCABULARY), **units, **special)
+    if parameters(small.architecture) > most_parameters:
+        small = changed(hidden_size=arch.heads * _HEAD_SIZE, head_dim=_HEAD_SIZE)
+    return small

@@ -1,0 +1,250 @@
+"""A Hugging Face model spread over a mesh: loading it, its step and its export."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from isoshard.data.documents import Document
+from isoshard.engine.batches import Step, to_tokens
+from isoshard.engine.parallelism import choose_parallelism, stage_layers
+from isoshard.engine.pipeline import Pipeline
+from isoshard.engine.state.bucket import Bucket
+from isoshard.engine.state.sharded import ShardedState
+from isoshard.engine.step_plan import plan_step
+from isoshard.errors import InputError, RunError
+from isoshard.files import is_used
+from isoshard.kernels.gemm.matmul import exact_sums
+from isoshard.kernels.precision import PRECISIONS, wide
+from isoshard.kernels.random import key_of
+from isoshard.kernels.tuning import require_compiler, tuned
+from isoshard.mesh.machine import has_bf16
+from isoshard.mesh.mesh import Mesh
+from isoshard.model.hf.folder import ModelFolder
+from isoshard.model.hf.whole import Global, WholeModel
+from isoshard.model.initial import initial_values
+from isoshard.model.transformer import Stage
+from isoshard.objectives.examples import to_examples
+from isoshard.options import (
+    Init,
+    Kernels,
+    Precision,
+    Recompute,
+    choose_recompute,
+    require_at_least,
+    require_choice,
+    require_lora,
+)
+from isoshard.parallel.tensor.interface import own_features
+from isoshard.parallel.tensor.lora import Lora, is_adapter
+from isoshard.parallel.tokens import Tokens
+from isoshard.parallel.weights import Weight
+from isoshard.planning.limits import require_layout
+from isoshard.planning.search import default_micro_tokens
+
+_DATA_AXES = ("ep", "fsdp", "dp")
+
+
+class Model:
+    """Every rank of the mesh makes the same calls with the same arguments, and gets the same results.
+
+    ``step`` counts the calls of ``backward``. With the seed, it decides the next one's dropout and masking.
+    ``targets`` is the number that the last ``backward`` or ``evaluate`` had. For a mixture of experts,
+    ``backward`` also leaves its ``aux_loss``, if that is on, and ``expert_tokens`` by layer and expert.
+    """
+
+    def __init__(
+        self,
+        source: str | PathLike[str] | ModelFolder,
+        mesh: Mesh,
+        *,
+        precision: Precision = "auto",
+        micro_tokens: int | None = None,
+        sequence_parallel: bool = True,
+        recompute: Recompute | None = None,
+        offload: bool = False,
+        shard_weights: bool = False,
+        offload_optimizer: bool = False,
+        interleave: int = 1,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        kernels: Kernels = "plain",
+        init: Init = "stored",
+        seed: int = 0,
+    ) -> None:
+        recompute = choose_recompute(recompute, offload)
+        for name, value, choices in (
+            ("precision", precision, Precision),
+            ("kernels", kernels, Kernels),
+            ("init", init, Init),
+            ("recompute", recompute, Recompute),
+        ):
+            require_choice(name, value, choices)
+        require_at_least("micro_tokens", micro_tokens, 1)
+        require_at_least("interleave", interleave, 1)
+        require_lora(lora_rank, lora_alpha)
+        self.folder = (
+            source if isinstance(source, ModelFolder) else ModelFolder.open(source, init == "stored")
+        )
+        self.mesh, self._arch = mesh, self.folder.architecture
+        require_layout(mesh.layout, self._arch, interleave)
+        if precision == "auto":
+            precision = "bf16" if all(mesh.job.gather_objects(has_bf16(mesh.device))) else "fp32"
+        self.precision, self._micro_tokens, self._seed = precision, micro_tokens, seed
+        self.lora = Lora.of(lora_rank, lora_alpha)
+        self._is_tuned = kernels == "tuned"
+        if self._is_tuned:
+            require_compiler(mesh.device)
+        self.step = self.targets = 0
+        self.aux_loss: float | None = None
+        self.expert_tokens: list[list[int]] | None = None
+
+        self.parallelism, self._token_split = choose_parallelism(
+            mesh, sequence_parallel, recompute, offload, self.lora, precision == "fp8"
+        )
+        placed = stage_layers(self._arch, mesh.pp.size, interleave if mesh.pp.size > 1 else 1)
+        stages = [self._make_stage(layers) for layers in placed[mesh.pp.rank :: mesh.pp.size]]
+        self.module = nn.ModuleList(stages)
+        weights = [module for module in self.module.modules() if isinstance(module, Weight)]
+        for weight in weights:
+            weight.is_frozen = self.lora is not None and not any(map(is_adapter, weight.shapes))
+        is_sharded = shard_weights or mesh.fsdp.size > 1
+        units = [stage.units() for stage in stages]
+        self.state = ShardedState(units, mesh, PRECISIONS[precision], is_sharded, offload_optimizer)
+        self.folder.require_tensors(
+            {name: x for name, x in self.state.shapes.items() if not is_adapter(name)}
+        )
+        like = torch.empty(0, dtype=wide(self.state.dtype), device=mesh.device)
+        tensors = {
+            name: Global(
+                shape,
+                like.dtype if is_adapter(name) else self.folder.dtype_of(name),
+                self.state.frozen.get(name),
+            )
+            for name, shape in self.state.shapes.items()
+        }
+        masters = partial(self.state.whole, share_of=lambda bucket: bucket.master)
+        self.whole = WholeModel(self.folder, tensors, masters, like, seed, self.lora)
+        self.state.update(self._fill, self.state.buckets)
+        features = len(own_features(self.parallelism.layout, self._arch.hidden))
+        self._pipeline = Pipeline(mesh, stages, self.state, self.parallelism.segments, features)
+
+    def backward(self, documents: Sequence[Document]) -> float | None:
+        """Take the gradient of a step's mean loss, in place of any earlier one, and return the loss.
+
+        A step without targets has neither. The gradient includes the balancing loss's.
+        """
+        return self.start_backward(documents)()
+
+    def start_backward(self, documents: Sequence[Document]) -> Callable[[], float | None]:
+        """``backward``, without waiting for the device. Calling the result waits, and gives the loss."""
+        batches = self._micro_batches(documents, key_of(self._seed, self.step))
+        self.step, self.aux_loss, self.expert_tokens = self.step + 1, None, None
+        self.state.clear_gradient(len(batches))
+        if not self.targets:
+            return lambda: None
+        with torch.enable_grad(), tuned(self._is_tuned), exact_sums():
+            loss = self._total(self._pipeline.train(batches, 1 / self.targets))
+        tallies = self._tallies(batches)
+
+        def read() -> float:
+            if tallies is not None:
+                table = tallies.cpu()
+                self.aux_loss = table[:, 0].sum().item() if self._arch.has_balancing_loss else None
+                self.expert_tokens = table[:, 1:].long().tolist()
+            return loss.item()
+
+        return read
+
+    @torch.no_grad()
+    def evaluate(self, documents: Sequence[Document]) -> float | None:
+        """The mean loss over the documents' targets, without dropout, or None if there is none."""
+        with tuned(self._is_tuned), exact_sums():
+            total = self._total(self._pipeline.evaluate(self._micro_batches(documents, None))).item()
+        return total / self.targets if self.targets else None
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each whole weight in turn, under its Hugging Face name, with any adapter merged in."""
+        return ((name, self.whole.tensor(name)) for name in self.whole.names())
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """The gradients that ``backward`` took: as ``weights``, or under LoRA the adapters' alone."""
+        if not self.state.has_gradient:
+            raise RunError("there are no gradients: they last from backward() until the optimizer's step")
+        names = (name for name in self.state.shapes if name not in self.state.frozen)
+        wholes = ((name, self.state.whole(name, Bucket.gradient)) for name in names)
+        return ((name, self.folder.oriented(name, whole).contiguous()) for name, whole in wholes)
+
+    def export(self, out: str | PathLike[str], *, replace: bool = False) -> None:
+        """Write a Hugging Face folder, in the dtypes that the weights came in.
+
+        ``out`` must be new or empty, unless it is to ``replace`` an earlier export.
+        """
+        self._write(out, replace, self.whole.write, self.whole.names())
+
+    def export_adapter(self, out: str | PathLike[str], *, replace: bool = False) -> None:
+        """As ``export``, for the LoRA adapters alone, as a folder that PEFT loads."""
+        if self.lora is None:
+            raise InputError("the model has no adapters; give it a lora_rank")
+        self._write(out, replace, self.whole.write_adapter, self.whole.names(adapters=True))
+
+    def _write(
+        self, out: str | PathLike[str], replace: bool, write: Callable[[Path], None], names: list[str]
+    ) -> None:
+        path = Path(out).resolve()
+        if self.mesh.job.gather_objects(is_used(path))[0] and not replace:
+            raise InputError(f"{out} is already in use; export to a new or empty folder")
+        if self.mesh.rank == 0:
+            write(path)
+        else:
+            for name in names:
+                self.whole.tensor(name)
+        self.mesh.job.gather_objects(None)  # on return, any rank may read the folder
+
+    def _make_stage(self, layers: range) -> Stage:
+        return Stage(self._arch, self.parallelism, layers)
+
+    def _fill(self, bucket: Bucket) -> None:
+        for piece in bucket.pieces():
+            tensor = piece.name, piece.weight.fill, self.state.shapes[piece.name]
+            initial_values(piece.within(bucket.master), self.folder, self._seed, *tensor, piece.region)
+        bucket.round()
+
+    def _micro_batches(self, documents: Sequence[Document], step_key: int | None) -> list[Tokens]:
+        examples = to_examples(documents, self.folder, step_key)
+        mesh = self.mesh
+        self.targets = sum(example.targets for example in examples)
+        step = Step(step_key, sum(map(len, examples)))
+        replicas = mesh.layout.peers(mesh.rank, *_DATA_AXES)
+        micro_tokens = self._micro_tokens or _default_micro_tokens(mesh, step.tokens // len(replicas))
+        batches = plan_step(examples, self._arch, len(replicas), micro_tokens)[replicas.index(mesh.rank)]
+        return [to_tokens(batch, self._arch, self._token_split, step, mesh.device) for batch in batches]
+
+    def _total(self, losses: list[Tensor]) -> Tensor:
+        """A tensor axis's ranks all have its loss, so only the first counts."""
+        counted = [loss.double() for loss in losses if self.mesh.tp.rank == 0]
+        own = torch.stack([torch.zeros((), dtype=torch.float64, device=self.mesh.device), *counted]).sum()
+        return self.mesh.world.sum(own).wait()
+
+    def _tallies(self, batches: list[Tokens]) -> Tensor | None:
+        """For each expert layer, its balancing loss and then its experts' tokens."""
+        if (mixture := self._arch.mixture) is None:
+            return None
+        names = self._arch.names
+        rows = {f"{names.layer}.{layer}.{names.router}": row for row, layer in enumerate(mixture.layers)}
+        table = torch.zeros(
+            len(rows), 1 + mixture.routing.experts, dtype=torch.float64, device=self.mesh.device
+        )
+        for tokens in batches:
+            for name, tally in tokens.tallies.items():
+                table[rows[name]] += tally
+        return self.mesh.world.sum(table).wait()
+
+
+def _default_micro_tokens(mesh: Mesh, replica_tokens: int) -> int:
+    most = default_micro_tokens(mesh.layout, mesh.device.type != "cpu")
+    # A pipeline idles unless it has several micro-batches for each of its ranks.
+    return most if mesh.pp.size == 1 else min(most, max(most // 8, replica_tokens // (4 * mesh.pp.size)))

@@ -1,0 +1,1 @@
+"""Optimizers that update each rank's shard of the weights."""

@@ -1,0 +1,1 @@
+"""Weights, gradients and master weights, sharded over their holders as in ZeRO."""

@@ -1,0 +1,1 @@
+"""Attention kernels, each of which computes one block of queries and keys."""

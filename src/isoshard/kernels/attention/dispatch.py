@@ -1,0 +1,64 @@
+"""Choosing an attention kernel, attending within one block, and merging blocks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard.kernels.attention.cudnn import Cudnn
+from isoshard.kernels.attention.flash import Flash
+from isoshard.kernels.attention.interface import Block, Kernel
+from isoshard.kernels.attention.tiles import Tiles
+from isoshard.kernels.dropout import Mask
+from isoshard.kernels.memo import is_recomputed, remembered
+from isoshard.kernels.tuning import is_tuned
+
+
+def kernel_for(q: Tensor, block: Block, has_dropout: bool) -> Kernel:
+    """The first that takes the case, from the fastest down."""
+    if is_tuned() and not has_dropout and Cudnn.takes(q, block):
+        return Cudnn(block, q.device)
+    if not has_dropout and Flash.takes(q):
+        return Flash(block, q.device)
+    if is_tuned() and q.is_cuda:
+        from isoshard.kernels.attention.triton import Triton  # only GPUs have Triton
+
+        if Triton.takes(q):
+            return Triton(block, q.device)
+    return Tiles(block, q.dtype, q.device)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, block: Block, dropout: Mask | None = None) -> Tensor:
+    """Attention whose keys are all in ``block``."""
+    return _Attend.apply(q, k, v, block, dropout, torch.is_grad_enabled())
+
+
+def merge(out: Tensor, summary: Tensor, other: Tensor, other_summary: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and summary over two blocks' keys. It overwrites ``out``, whose dtype it keeps."""
+    lse, anchor = summary.unbind(-1)
+    other_lse, other_anchor = other_summary.unbind(-1)
+    out.lerp_(other.to(out.dtype), (other_lse - lse).sigmoid_()[..., None])
+    return out, torch.stack([torch.logaddexp(lse, other_lse), torch.maximum(anchor, other_anchor)], dim=-1)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, block: Block, dropout: Mask | None, needs_grad: bool
+    ) -> Tensor:
+        ctx.kernel = kernel = kernel_for(q, block, dropout is not None)
+        operands: list[Tensor] = []
+
+        def compute() -> tuple[Tensor, Tensor]:
+            operands.extend(kernel.prepare(q, k, v, dropout))
+            out, summary = kernel.forward(operands, keep=needs_grad and not is_recomputed())
+            return out.to(q.dtype), summary
+
+        out, summary = remembered("attention", compute)
+        ctx.save_for_backward(out, summary, *(operands or kernel.prepare(q, k, v, dropout, summary)))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, summary, *operands = ctx.saved_tensors
+        return *ctx.kernel.backward(operands, grad, out, summary, grad.dtype), None, None, None

@@ -1,0 +1,215 @@
+"""A block of attention, laid out as a few large batched products.
+
+A *problem* is one KV head on one pair of runs. Problems of like size form a *stack*, longest first, and a
+*band* is the same stretch of queries in all of a stack's problems that reach it, with the query heads of
+each token as consecutive rows. A band meets its keys in *tiles*; those that the mask hides do not exist.
+So the number of products follows the documents' lengths, and hardly their number.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isoshard.kernels.attention.interface import Block, Reach
+from isoshard.kernels.upload import upload
+
+MIN_QUERIES, MAX_QUERIES, MAX_KEYS = 16, 256, 512
+TILE_ELEMENTS = 1 << 20  # enough to repay a product's cost per call, and few enough to stay in cache
+
+Integers = NDArray[np.int64]
+
+
+class Slab(NamedTuple):
+    """``depth`` matrices of ``rows`` rows each, from row ``start`` of a packed tensor."""
+
+    start: int
+    depth: int
+    rows: int
+
+    def of(self, packed: Tensor) -> Tensor:
+        return packed[self.start : self.start + self.depth * self.rows].view(self.depth, self.rows, -1)
+
+
+class Tile(NamedTuple):
+    keys: slice
+    edges: tuple[tuple[slice, Tensor], ...]  # columns that meet the mask, and 0 or minus infinity for them
+
+    def hide(self, scores: Tensor) -> Tensor:
+        """Set the scores that the mask hides to minus infinity, in place."""
+        for columns, hidden in self.edges:
+            scores[..., columns].add_(hidden)
+        return scores
+
+
+class Band(NamedTuple):
+    queries: Slab
+    tiles: list[Tile]  # the latest keys first
+
+
+class Stack(NamedTuple):
+    keys: Slab
+    bands: list[Band]
+
+
+class Order(NamedTuple):
+    """Maps between the rows of ``[tokens * heads, d]`` and packed rows."""
+
+    sources: Tensor  # for each packed row; padding points one past the last row
+    places: Tensor  # for each row, among the packed
+
+
+@dataclass(frozen=True)
+class Plan:
+    stacks: list[Stack]
+    queries: Order
+    keys: Order
+    landmarks: tuple[Tensor, Tensor]  # for each query row, the rows of its own key and of its oldest
+
+
+class _Problem(NamedTuple):
+    group: int
+    queries: int
+    keys: int
+    first_query: int
+    first_key: int
+    first_head: int
+    kv_head: int
+
+
+@lru_cache(maxsize=64)  # all layers ask for the same few, one for each hop of a ring
+def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
+    groups, reach = block.groups, block.reach
+    first_queries, first_keys, first_heads = ([0, *accumulate(x)][:-1] for x in (*block[:2], groups))
+    problems = [
+        _Problem(group, *pair, first_head, kv_head)
+        for kv_head, (group, first_head) in enumerate(zip(groups, first_heads, strict=True))
+        for pair in zip(block.queries, block.keys, first_queries, first_keys, strict=True)
+    ]
+    queries = _Packer(sum(block.queries), sum(groups))
+    keys = _Packer(sum(block.keys), len(groups))
+    stacks = []
+    for members in _stack_up(problems, reach, device):
+        group, longest = members[0].group, _padded(members[0].queries)
+        _, query_counts, key_counts, first_query, first_key, first_head, kv_head = np.array(members).T
+        masker = _Masker(reach, group, key_counts, dtype, device)
+        bands, step = [], _band_size(longest, reach)
+        for first in range(0, longest, step):
+            span = range(first, min(first + step, longest))
+            depth = int(sum(query_counts > first))
+            slab = queries.add(first_query[:depth], query_counts[:depth], span, first_head[:depth], group)
+            bands.append(Band(slab, list(masker.tiles(span, depth))))
+        stacks.append(Stack(keys.add(first_key, key_counts, range(masker.keys), kv_head, 1), bands))
+
+    run = np.repeat(np.arange(len(block.queries)), block.queries)
+    starts, counts, key_starts = (np.array(x, np.int64)[run] for x in (first_queries, block.keys, first_keys))
+    own = np.minimum(np.arange(len(run)) - starts, counts - 1)
+    oldest = 0 * own if reach.before is None else np.maximum(own - reach.before, 0)
+    served_by = np.repeat(np.arange(len(groups)), groups)
+    own_rows, oldest_rows = (
+        upload(((key_starts + key)[:, None] * len(groups) + served_by).ravel(), device)
+        for key in (own, oldest)
+    )
+    return Plan(stacks, queries.order(device), keys.order(device), (own_rows, oldest_rows))
+
+
+def _stack_up(problems: list[_Problem], reach: Reach, device: torch.device) -> Iterator[list[_Problem]]:
+    budget = TILE_ELEMENTS * (torch.get_num_threads() if device.type == "cpu" else 64)
+    # A causal mask hides the padding of a short problem's keys; otherwise it is multiplied for nothing.
+    likeness = 0.5 if reach.after == 0 else 0.75
+    for group, alike in groupby(sorted(problems, reverse=True), key=lambda problem: problem.group):
+        stack: list[_Problem] = []
+        for problem in alike:
+            if stack:
+                queries, keys = _padded(stack[0].queries), _padded(stack[0].keys)
+                is_full = len(stack) * group * _band_size(queries, reach) * min(keys, MAX_KEYS) >= budget
+                if is_full or not likeness * keys < _padded(problem.keys) <= keys:
+                    yield stack
+                    stack = []
+            stack.append(problem)
+        yield stack
+
+
+def _padded(length: int) -> int:
+    """Rounded up, because oneDNN generates a kernel for each new shape."""
+    return -(-length // MIN_QUERIES) * MIN_QUERIES
+
+
+def _band_size(length: int, reach: Reach) -> int:
+    """Thin bands waste less on a diagonal and thick ones multiply faster."""
+    if reach == Reach(None, None):
+        return _padded(math.ceil(length / math.ceil(length / MAX_QUERIES)))
+    if reach.before is not None and reach.after is not None:  # a window has a diagonal on each side
+        length = min(length, max(reach.before + reach.after, 3 * 64))
+    size = min(length // 3, math.isqrt(32 * length))
+    return min(max(1 << size.bit_length() - 1, MIN_QUERIES), MAX_QUERIES)
+
+
+class _Masker:
+    """Lays out the tiles of one stack, whose problems have ``counts`` keys."""
+
+    def __init__(
+        self, reach: Reach, group: int, counts: Integers, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._reach, self._group, self._counts = reach, group, counts
+        self._like = dtype, device
+        self.keys = _padded(int(counts.max()))
+        self._padding_start = self.keys if reach.after == 0 else int(counts.min())
+        is_padding = np.arange(self._padding_start, self.keys) >= counts[:, None, None]
+        self._padding = upload(np.where(is_padding, -math.inf, 0), device).to(dtype)
+
+    def tiles(self, queries: range, depth: int) -> Iterator[Tile]:
+        (before, after), rows = self._reach, len(queries) * self._group
+        oldest, end = 0, _padded(int(self._counts[:depth].max()))
+        covers = [(self._padding_start, self._padding[:depth])]  # each from a key on
+        if after is not None:
+            end = min(end, queries.stop + after)
+            covers.append((queries.start + after, _triangle(True, self._group, *self._like)[:rows]))
+        if before is not None:
+            oldest = max(0, queries.start - before)
+            past = _triangle(False, self._group, *self._like)[:rows, : len(queries) - 1]
+            covers.append((queries.start - before, past))
+        for stop in range(end, oldest, -MAX_KEYS):
+            start, edges = max(oldest, stop - MAX_KEYS), []
+            for corner, hidden in covers:
+                low, high = max(start, corner), min(stop, corner + hidden.shape[-1])
+                if low < high:
+                    edges.append(
+                        (slice(low - start, high - start), hidden[..., low - corner : high - corner])
+                    )
+            yield Tile(slice(start, stop), tuple(edges))
+
+
+@cache
+def _triangle(is_future: bool, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    hidden = torch.full((MAX_QUERIES, MAX_QUERIES), -math.inf, dtype=dtype, device=device)
+    return (hidden.triu(1) if is_future else hidden.tril(-1)).repeat_interleave(group, dim=0)
+
+
+class _Packer:
+    """Builds an ``Order``, a slab at a time."""
+
+    def __init__(self, tokens: int, heads: int) -> None:
+        self._heads, self._rows, self._packed = heads, tokens * heads, 0
+        self._sources = [np.empty(0, dtype=np.int64)]
+
+    def add(self, start: Integers, length: Integers, span: range, head: Integers, group: int) -> Slab:
+        """The positions ``span`` of each run, with ``group`` heads from its ``head`` on."""
+        position = np.arange(span.start, span.stop)[:, None]
+        rows = (start[:, None, None] + position) * self._heads + head[:, None, None] + np.arange(group)
+        self._sources.append(np.where(position < length[:, None, None], rows, self._rows).ravel())
+        self._packed += rows.size
+        return Slab(self._packed - rows.size, len(start), len(span) * group)
+
+    def order(self, device: torch.device) -> Order:
+        sources = np.concatenate(self._sources)
+        places = np.empty(self._rows + 1, dtype=np.int64)
+        places[sources] = np.arange(len(sources))
+        return Order(upload(sources, device), upload(places[:-1], device))

@@ -1,0 +1,1 @@
+"""Matrix products: dense, grouped and fp8."""

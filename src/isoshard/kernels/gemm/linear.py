@@ -1,0 +1,45 @@
+"""The three products of a linear layer.
+
+A weight ``w`` is ``[outputs, inputs]``, ``x`` holds rows of inputs and ``g`` rows of the outputs' gradient.
+An ``out`` or a ``total`` may have a wider dtype than they.
+"""
+
+from torch import Tensor
+
+from isoshard.kernels.gemm.matmul import add_matmul_, matmul
+
+
+class Products:
+    is_by_row = True  # whether any of the rows can be taken without the rest
+
+    def arrange(self, rows: Tensor) -> Tensor:
+        """From the order in which rows arrive to the one that the products take."""
+        return rows
+
+    def restore(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def outputs(self, w: Tensor) -> int:
+        return len(w)
+
+    def forward(self, x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+        return matmul(x, w.t(), out)
+
+    def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
+        return add_matmul_(total, x, w.t())
+
+    def by_input(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+        return matmul(g, w, out)
+
+    def by_weight(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return matmul(g.t(), x, out)
+
+    def add_by_weight(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
+        return add_matmul_(total, g.t(), x)
+
+
+DENSE = Products()
+
+
+def into(out: Tensor | None, result: Tensor) -> Tensor:
+    return result if out is None else out.copy_(result)

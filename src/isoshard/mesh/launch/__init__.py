@@ -1,0 +1,1 @@
+"""Starting local ranks, or joining torchrun's."""

@@ -1,0 +1,115 @@
+"""``isoshard.run``: start local ranks, or join torchrun's."""
+
+import atexit
+import gc
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+
+from isoshard.errors import InputError, RunError
+from isoshard.mesh.job import Job
+from isoshard.mesh.launch.spawn import stop_prestarted, take_supervisor
+from isoshard.mesh.launch.torchrun import end_with_torchrun, launched_ranks
+from isoshard.mesh.layout import Layout
+from isoshard.mesh.machine import choose_device, require_devices
+from isoshard.mesh.mesh import Mesh
+from isoshard.mesh.watchdog import timeout_seconds
+
+T = TypeVar("T")
+
+MAX_LOCAL_RANKS = 256
+
+
+def run(
+    main: Callable[..., T], layout: str | Layout, /, *args: Any, device: str | None = None, **kwargs: Any
+) -> list[T]:
+    """Call ``main(mesh, *args, **kwargs)`` on every rank of ``layout`` and return the results by rank.
+
+    Under torchrun this process is one of the ranks. Otherwise the ranks are new processes on this
+    machine (or this process, if there is only one), and the first exception among them is raised here.
+    """
+    layout = Layout.parse(layout) if isinstance(layout, str) else layout
+    device = choose_device(device)
+    timeout_seconds()  # a bad setting is refused before any rank starts
+
+    def task(job: Job) -> T:
+        return main(Mesh(layout, job), *args, **kwargs)
+
+    if launched_ranks() is not None:
+        job = _joined(device)
+        return [pickle.loads(result) for result in job.gather_objects(cloudpickle.dumps(task(job)))]
+    if layout.ranks == 1:
+        stop_prestarted()
+        return [task(Job(torch.device(device)))]
+    if layout.ranks > MAX_LOCAL_RANKS:
+        raise InputError(
+            f"layout {layout} has {layout.ranks} ranks, and one machine takes at most {MAX_LOCAL_RANKS}; "
+            "start it with torchrun on several"
+        )
+    require_devices(device, layout.ranks)
+    return _run_locally(task, layout.ranks, device)
+
+
+@cache
+def _joined(device: str) -> Job:
+    end_with_torchrun()
+    job = Job.join(device, _end_now)
+    atexit.register(_leave_joined, device)
+    return job
+
+
+def _end_now(error: RunError) -> None:
+    with suppress(OSError):  # standard error may have gone with the launcher
+        print(f"isoshard: {error}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def _leave_joined(device: str) -> None:
+    # Gloo's threads end only when nothing refers to their group, and one that outlives the interpreter
+    # aborts the process.
+    _joined(device).leave()
+    _joined.cache_clear()
+    gc.collect()
+
+
+def _run_locally(task: Callable[[Job], T], ranks: int, device: str) -> list[T]:
+    with tempfile.TemporaryDirectory(prefix="isoshard-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        (folder / "task").write_bytes(cloudpickle.dumps(task))
+        with take_supervisor() as supervisor:
+            assert supervisor.stdin is not None
+            with suppress(BrokenPipeError):  # its status says why
+                supervisor.stdin.write(pickle.dumps((folder, ranks, device)))
+            status = supervisor.wait()
+        if status != 0:
+            raise _failure(folder, status)
+        return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
+
+
+def _failure(folder: Path, supervisor_status: int) -> BaseException:
+    if not (folder / "failure").exists():
+        return RunError(f"the process that starts the ranks {_describe_exit(supervisor_status)}")
+    rank, status = map(int, (folder / "failure").read_text().split())
+    report = folder / f"error-{rank}"
+    if not report.exists():
+        return RunError(f"rank {rank} {_describe_exit(status)}")
+    error, trace = pickle.loads(report.read_bytes())
+    error.add_note(f"\nRaised on rank {rank}:\n{trace}")
+    return error
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited early with status {status}"
+    hint = ", which usually means that memory ran out" if status == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{hint}"

@@ -1,0 +1,50 @@
+"""Starting a supervisor. This imports no PyTorch, so a command can load its own while the supervisor does."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from isoshard.mesh.launch.torchrun import launched_ranks
+
+# What glibc takes only at a process's start: huge pages for the heap, and no caches of small blocks, as
+# those pin the slivers that aligning a tensor leaves and so keep freed tensors from being reused.
+_MALLOC_TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.mxfast=0:glibc.malloc.tcache_count=0"
+
+_waiting: list["subprocess.Popen[bytes]"] = []
+
+
+@contextmanager
+def prestarted_supervisor() -> Iterator[None]:
+    """Have a supervisor ready for the first job in here, if that can save time."""
+    if launched_ranks() is None and "torch" not in sys.modules:
+        _waiting.append(take_supervisor())
+    try:
+        yield
+    finally:
+        stop_prestarted()
+
+
+def stop_prestarted() -> None:
+    while _waiting:
+        with _waiting.pop() as unused:
+            unused.kill()
+
+
+def take_supervisor() -> "subprocess.Popen[bytes]":
+    """It reads its job from standard input, and ends the job when that closes, that is, when we do."""
+    if _waiting:
+        return _waiting.pop()
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {
+        "GLIBC_TUNABLES": ":".join(filter(None, [_MALLOC_TUNABLES, os.environ.get("GLIBC_TUNABLES")])),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    # Ctrl-C is the caller's to handle, even while PyTorch loads.
+    code = "import signal as s; s.signal(s.SIGINT, s.SIG_IGN); "
+    code += "from isoshard.mesh.launch.supervisor import main; main()"
+    command = [sys.executable, "-P", "-c", code, *sys.argv]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment)

@@ -1,0 +1,1 @@
+"""What carries an axis's messages: NCCL, Gloo or shared memory."""

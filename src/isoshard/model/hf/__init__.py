@@ -1,0 +1,1 @@
+"""Hugging Face folders: reading their configs, weights and tokenizers, and writing them again."""

@@ -1,0 +1,1 @@
+"""Token balancing, which evens out the ranks' rows."""

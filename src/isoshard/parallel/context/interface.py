@@ -1,0 +1,50 @@
+"""The attention seam, and how heads are shared between ranks."""
+
+from collections import Counter
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from isoshard.kernels.attention.interface import Reach, serving
+from isoshard.kernels.dropout import DropoutSite
+from isoshard.parallel.context.partition import RingSpans
+from isoshard.parallel.tensor.interface import Cut, TensorParallel
+
+
+class Heads(NamedTuple):
+    """Consecutive query heads of a model, from number ``first``, and the KV heads that serve them."""
+
+    first: int
+    groups: tuple[int, ...]  # how many of the query heads each KV head serves
+
+    def split(self, qkv: Tensor, head_size: int) -> tuple[Tensor, ...]:
+        """Rows of these heads' queries, keys and values, as three of ``[tokens, heads, d]``."""
+        queries, keys = sum(self.groups), len(self.groups)
+        return qkv.unflatten(1, (-1, head_size)).split([queries, keys, keys], dim=1)
+
+    def part(self, queries: range) -> tuple["Heads", range]:
+        """Some of the query heads, and which of the KV heads they need."""
+        needed = Counter(serving(self.groups)[queries.start : queries.stop])
+        return Heads(self.first + queries.start, tuple(needed.values())), range(min(needed), max(needed) + 1)
+
+
+def split_heads(layout: TensorParallel, query_heads: int, kv_heads: int) -> tuple[Heads, Cut, Cut]:
+    """This rank's heads, and the cuts of query and KV heads. A KV head lies wherever it is needed."""
+    query = layout.cut(query_heads)
+    whole = Heads(0, (query_heads // kv_heads,) * kv_heads)
+    heads, needed = zip(*map(whole.part, query.spans), strict=True)
+    return heads[query.index], query, Cut(needed, query.index)
+
+
+class Attend(Protocol):
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        ring_spans: RingSpans,
+        heads: Heads,
+        reach: Reach,
+        site: DropoutSite | None,
+    ) -> Tensor:
+        """The output for this rank's queries, with dropout at ``site``. All are ``[tokens, heads, d]``."""

@@ -1,0 +1,143 @@
+"""Ring attention (Li et al. 2021; Liu et al. 2023).
+
+Each rank keeps its queries. Keys and values come to it from one rank after another, the next on their way
+while these are worked on, and the blocks' results merge by their log-sum-exp. Backward fetches them again
+and sends their gradients home. Merges and travelling gradients are in at least fp32.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard.kernels.attention.dispatch import attend, kernel_for, merge
+from isoshard.kernels.attention.interface import Block, Kernel, Reach
+from isoshard.kernels.dropout import DropoutSite, Mask
+from isoshard.kernels.memo import remembered
+from isoshard.mesh.axis import Axis, Pending
+from isoshard.parallel.context.interface import Heads
+from isoshard.parallel.context.partition import RingSpans, TokenSpans
+from isoshard.parallel.context.ring_plan import Hop, RingPlan, Visit, plan_ring
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Where no document is cut, as on a ring of one, it is local attention."""
+
+    axis: Axis
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        ring_spans: RingSpans,
+        heads: Heads,
+        reach: Reach,
+        site: DropoutSite | None,
+    ) -> Tensor:
+        plan = plan_ring(ring_spans, self.axis.rank, reach, heads.groups, q.device)
+        call = _Call(self.axis, plan, ring_spans[self.axis.rank], heads, site)
+        if not plan.hops:
+            return attend(q, k, v, plan.own, call.mask())
+        return _Ring.apply(q, torch.stack([k, v], dim=1), call)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """``kv`` is ``[tokens, 2, heads, d]``, so that a token's key and value travel together."""
+
+    axis: Axis
+    plan: RingPlan
+    token_spans: TokenSpans
+    heads: Heads
+    site: DropoutSite | None
+
+    def forward(self, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+        arrivals = self._arrivals(kv)
+        kernel, operands = self._prepared(self.plan.own, q, kv, self.mask(), None)
+        out, summary = kernel.forward(operands)
+        out = out.to(summary.dtype)
+        for hop, keys in arrivals:
+            for visit in hop.visits:
+                rows, so_far = visit.queries, summary.index_select(0, visit.queries)
+                kernel, operands = self._visiting(hop, visit, q, keys, so_far)
+                merged, merged_summary = merge(out.index_select(0, rows), so_far, *kernel.forward(operands))
+                out.index_copy_(0, rows, merged)
+                summary.index_copy_(0, rows, merged_summary)
+        return out.to(q.dtype), summary
+
+    def backward(
+        self, grad: Tensor, q: Tensor, kv: Tensor, out: Tensor, summary: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        arrivals = self._arrivals(kv)
+        kernel, operands = self._prepared(self.plan.own, q, kv, self.mask(), summary)
+        grad_q, *by_keys = kernel.backward(operands, grad, out, summary, summary.dtype)
+        grad_kv = torch.stack(by_keys, dim=1)
+        returning: list[tuple[Tensor, Pending]] = []
+        for hop, keys in arrivals:
+            grad_keys = torch.zeros_like(keys, dtype=summary.dtype)
+            for visit in hop.visits:
+                merged = [x.index_select(0, visit.queries) for x in (grad, out, summary)]
+                kernel, operands = self._visiting(hop, visit, q, keys, merged[2])
+                by_queries, *by_keys = kernel.backward(
+                    operands, merged[0], merged[1], merged[2], summary.dtype
+                )
+                grad_q.index_add_(0, visit.queries, by_queries)
+                grad_keys.index_add_(0, visit.keys, torch.stack(by_keys, dim=1))
+            for rows, earlier in returning:
+                grad_kv.index_add_(0, rows, earlier.wait())
+            returning = [(hop.sent, self._shift(grad_keys, -hop.steps, len(hop.sent)))]
+        ((rows, last),) = returning
+        return grad_q.to(q.dtype), grad_kv.index_add_(0, rows, last.wait()).to(kv.dtype)
+
+    def mask(self, queries: Tensor | slice = slice(None), key_positions: Tensor | None = None) -> Mask | None:
+        if self.site is None:
+            return None
+        documents, positions = self.token_spans.coordinates(self.axis.device)
+        heads = torch.arange(sum(self.heads.groups), device=self.axis.device) + self.heads.first
+        rows = documents[queries, None], positions[queries, None], heads
+        return self.site.mask(rows, positions if key_positions is None else key_positions)
+
+    def _arrivals(self, kv: Tensor) -> Iterator[tuple[Hop, Tensor]]:
+        """Each hop's keys and values, with the next hop's on their way. Hop 1's set off at once."""
+        fetching = (
+            self._shift(kv.index_select(0, hop.sent), hop.steps, len(hop.positions)) for hop in self.plan.hops
+        )
+        one_ahead = pairwise(chain(list(islice(fetching, 2)), fetching, [Pending(kv)]))
+        return ((hop, now.wait()) for hop, (now, _) in zip(self.plan.hops, one_ahead, strict=True))
+
+    def _shift(self, x: Tensor, steps: int, coming: int) -> Pending:
+        return self.axis.shift(x, steps, coming) if steps else Pending(x)
+
+    def _visiting(
+        self, hop: Hop, visit: Visit, q: Tensor, keys: Tensor, summary: Tensor
+    ) -> tuple[Kernel, list[Tensor]]:
+        mask = self.mask(visit.queries, hop.positions[visit.keys])
+        q = q.index_select(0, visit.queries)
+        keys = keys.index_select(0, visit.keys)
+        return self._prepared(visit.block, q, keys, mask, summary)
+
+    @staticmethod
+    def _prepared(
+        block: Block, q: Tensor, kv: Tensor, mask: Mask | None, summary: Tensor | None
+    ) -> tuple[Kernel, list[Tensor]]:
+        kernel = kernel_for(q, block, mask is not None)
+        return kernel, kernel.prepare(q, kv[:, 0], kv[:, 1], mask, summary)
+
+
+class _Ring(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, kv: Tensor, call: _Call) -> Tensor:
+        ctx.call = call
+        out, summary = remembered("attention", lambda: call.forward(q, kv))
+        # A q that is a slice of the projections' output would keep all of that alive.
+        ctx.save_for_backward(q.contiguous(), kv, out, summary)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.call.backward(grad, *ctx.saved_tensors), None

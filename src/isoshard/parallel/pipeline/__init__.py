@@ -1,0 +1,1 @@
+"""Pipeline parallelism: where the layers lie, and the order of the passes."""

@@ -1,0 +1,1 @@
+"""Activation recompute: selective or full, partitioned and offloaded."""

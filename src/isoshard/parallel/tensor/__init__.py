@@ -1,0 +1,1 @@
+"""Tensor parallelism, on a line (Megatron) or a grid (Optimus), and the layers that work on both."""

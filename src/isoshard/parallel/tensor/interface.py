@@ -1,0 +1,134 @@
+"""The tensor-layout seam: all that the layers ask of however their weights and activations are cut."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Protocol
+
+from torch import Tensor
+
+from isoshard.mesh.axis import Axis
+from isoshard.mesh.layout import even_sizes
+from isoshard.parallel.tokens import Rows, Tokens
+from isoshard.parallel.weights import Box, Fill, Region, Weight, boxes_of
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An inner dimension (heads, MLP units) in ``spans``, of which one is this rank's."""
+
+    spans: tuple[range, ...]
+    index: int
+
+    @classmethod
+    def evenly(cls, total: int, parts: int, index: int) -> "Cut":
+        edges = accumulate(even_sizes(total, parts), initial=0)
+        return cls(tuple(range(*pair) for pair in pairwise(edges)), index)
+
+    @property
+    def own(self) -> range:
+        return self.spans[self.index]
+
+    @property
+    def total(self) -> int:
+        return self.spans[-1].stop
+
+    def times(self, width: int) -> "Cut":
+        """The same cut, with ``width`` features in place of each unit."""
+        return Cut(tuple(range(span.start * width, span.stop * width) for span in self.spans), self.index)
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """The dimension of the residual stream."""
+
+    total: int
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A dimension that no layout cuts, such as the features of one head."""
+
+    total: int
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The token ids, which every layout cuts evenly over all its ranks."""
+
+    total: int
+
+
+Dimension = Cut | Hidden | Whole | Vocabulary
+Part = tuple[str, tuple[Dimension, ...]]  # of a global tensor; parts of one name are stacked in it
+
+
+class TensorParallel(Protocol):
+    """Activations come in two forms.
+
+    *Hidden* ones, between the products, hold the tokens ``tokens.held`` and ``own_features``. Only
+    elementwise work, norms and the calls below touch them. *Inner* ones hold the tokens of
+    ``tokens.positions``, for this rank's span of a ``Cut``.
+    """
+
+    @property
+    def features(self) -> Axis:
+        """The ranks that hold the other features of this rank's hidden tokens."""
+
+    @property
+    def copies(self) -> Axis:
+        """The ranks whose hidden activations are the same as this one's."""
+
+    @property
+    def holders(self) -> Axis:
+        """The ranks that hold the same features of other hidden tokens."""
+
+    @property
+    def sequence(self) -> Axis:
+        """The holders whose tokens are joined in inner activations: all of them, or only this one."""
+
+    def cut(self, total: int) -> Cut: ...
+
+    def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
+        """This rank's share of each of the ``parts``, stacked along dimension 0."""
+
+    def embed(self, tokens: Tokens, table: Weight, frozen_id: int | None) -> Tensor:
+        """Ids to hidden. The row ``frozen_id`` gets no gradient from here."""
+
+    def project(
+        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
+    ) -> Tensor:
+        """``x @ weight.T``, from hidden to inner, inner to hidden, or hidden to hidden."""
+
+    def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
+        """The hidden ``tokens.target_rows`` to ``scale`` times their summed loss, alike on every rank."""
+
+
+def own_features(layout: TensorParallel, hidden: int) -> range:
+    return Cut.evenly(hidden, layout.features.size, layout.features.rank).own
+
+
+def place_weight(
+    parts: Sequence[Part],
+    fill: Fill,
+    axis: Axis,
+    region_of: Callable[[tuple[Dimension, ...], int], Region],
+    used_alike: bool = False,
+) -> Weight:
+    """The weight whose parts lie at ``region_of(dimensions, i)`` on each member i of ``axis``."""
+    me, rows = axis.ranks[axis.rank], 0
+    boxes: list[Box] = []
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, dimensions in parts:
+        above, regions = shapes.get(name, (0,))[0], {}
+        shapes[name] = (above + dimensions[0].total, *(dimension.total for dimension in dimensions[1:]))
+        for index, rank in enumerate(axis.ranks):
+            if isinstance(dimensions[0], Vocabulary):
+                first = Cut.evenly(dimensions[0].total, axis.size, index).own
+                rest = [range(dimension.total) for dimension in dimensions[1:]]
+            else:
+                first, *rest = region_of(dimensions, index)
+            regions[rank] = (range(above + first.start, above + first.stop), *rest)
+        boxes += boxes_of(name, regions, me, used_alike)
+        rows += len(regions[me][0])
+    return Weight(shapes, boxes, (rows, *map(len, regions[me][1:])), fill)

@@ -1,0 +1,67 @@
+"""Low-rank adapters (Hu et al. 2021), for any tensor layout. Only the thin middle travels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from isoshard import collectives
+from isoshard.parallel.tensor.interface import Cut, Hidden, TensorParallel, Whole
+from isoshard.parallel.tokens import Rows
+
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # after a projection's name, as PEFT has them
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((DOWN, UP))
+
+
+class Lora(NamedTuple):
+    rank: int
+    alpha: float
+
+    @classmethod
+    def of(cls, rank: int | None, alpha: float | None) -> "Lora | None":
+        return cls(rank, rank if alpha is None else alpha) if rank else None
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+class Adapter(nn.Module):
+    """Adds ``scale * x @ A.T @ B.T`` to each of a ``Linear``'s targets. Targets of one name share an A."""
+
+    def __init__(
+        self,
+        layout: TensorParallel,
+        source: Hidden | Cut,
+        targets: Sequence[tuple[str, Hidden | Cut]],
+        lora: Lora,
+    ) -> None:
+        super().__init__()
+        self.layout, self.scale = layout, lora.scale
+        self.is_inward = isinstance(source, Hidden)
+        names = dict.fromkeys(name for name, _ in targets)
+        middle = Whole(lora.rank)
+        self.down = layout.weight([(name + DOWN, (middle, source)) for name in names], "adapter")
+        self.up = layout.weight([(name + UP, (target, middle)) for name, target in targets], "zeros")
+        self.heights = [sum(box.shape[0] for box in self.up.boxes if box.name == name + UP) for name in names]
+
+    def forward(self, x: Tensor, out: Tensor, rows: Rows) -> Tensor:
+        layout, middle = self.layout, x @ self.down().t()
+        sizes = rows.sizes if layout.sequence.size > 1 else [len(middle)]
+        # Every rank along ``features`` has a term of the sum, and then makes its own use of it.
+        middle = collectives.copy(collectives.all_reduce(middle, layout.features), layout.features)
+        if self.is_inward:
+            middle = collectives.all_gather(
+                collectives.copy(middle, layout.copies), layout.sequence, 0, "sum", sizes=sizes
+            )
+        else:
+            middle = collectives.all_reduce(
+                collectives.reduce_scatter(middle, layout.sequence, 0, sizes=sizes), layout.copies
+            )
+        return torch.addmm(
+            out, middle, torch.block_diag(*self.up().split(self.heights)).t(), alpha=self.scale
+        )

@@ -1,0 +1,161 @@
+"""1D tensor parallelism (Shoeybi et al. 2019), with sequence parallelism (Korthikanti et al. 2022).
+
+The first product of a block is cut by output and the second by input. Two exchanges join them to the
+residual stream, and each is the other's gradient:
+
+    ========  ==========================  =================
+    exchange  with sequence parallelism   without
+    ========  ==========================  =================
+    enter     all-gather the tokens       nothing
+    leave     reduce-scatter the tokens   all-reduce
+    ========  ==========================  =================
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard.kernels.memo import remembered
+from isoshard.kernels.tuning import is_tuned
+from isoshard.mesh.axis import Axis, Pending
+from isoshard.parallel.tensor.embedding import embed
+from isoshard.parallel.tensor.interface import Cut, Dimension, Hidden, Part, Vocabulary, place_weight
+from isoshard.parallel.tensor.loss import cross_entropy
+from isoshard.parallel.tensor.overlap import Multiply, gather_and_multiply, multiply_and_scatter
+from isoshard.parallel.tokens import Rows, Tokens
+from isoshard.parallel.weights import Fill, Region, Weight
+
+
+@dataclass(frozen=True)
+class TensorParallel1D:
+    axis: Axis
+    sequence_parallel: bool = True
+
+    @property
+    def features(self) -> Axis:
+        return self.axis.alone()
+
+    @property
+    def copies(self) -> Axis:
+        return self.axis.alone() if self.sequence_parallel else self.axis
+
+    @property
+    def holders(self) -> Axis:
+        return self.axis if self.sequence_parallel else self.axis.alone()
+
+    @property
+    def sequence(self) -> Axis:
+        return self.holders
+
+    def cut(self, total: int) -> Cut:
+        return Cut.evenly(total, self.axis.size, self.axis.rank)
+
+    def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
+        kinds = set(map(type, parts[0][1]))
+        on_residual_stream = Hidden in kinds and not kinds & {Cut, Vocabulary}
+        return place_weight(
+            parts, fill, self.axis, _region, on_residual_stream and not self.sequence_parallel
+        )
+
+    def embed(self, tokens: Tokens, table: Weight, frozen_id: int | None) -> Tensor:
+        return embed(tokens, table, frozen_id, self)
+
+    def project(
+        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
+    ) -> Tensor:
+        if isinstance(source, Cut):
+            return _ProjectOut.apply(x, weight.value, weight, self, rows)
+        layout = self if isinstance(target, Cut) else TensorParallel1D(self.axis.alone())
+        return _ProjectIn.apply(x, weight.value, weight, layout, rows)
+
+    def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
+        return cross_entropy(x, head, bias, tokens, scale, self)
+
+    @property
+    def panels(self) -> int:
+        return 1
+
+    def enter(self, x: Tensor, sizes: list[int]) -> Pending:
+        return self.axis.gather(x, sizes) if self.sequence_parallel else Pending(x)
+
+    def leave(self, term: Tensor, sizes: list[int]) -> Pending:
+        if self.sequence_parallel:
+            return self.axis.scatter_sum(term, sizes)
+        return self.axis.sum(term, in_place=True)
+
+
+def _region(dimensions: tuple[Dimension, ...], index: int) -> Region:
+    return tuple(d.spans[index] if isinstance(d, Cut) else range(d.total) for d in dimensions)
+
+
+def _is_piecewise(layout: TensorParallel1D, rows: Rows) -> bool:
+    transport = layout.sequence.transport
+    return is_tuned() and rows.products.is_by_row and transport is not None and transport.overlaps
+
+
+def _enter_and_multiply(
+    layout: TensorParallel1D, x: Tensor, rows: Rows, multiply: Multiply, width: int
+) -> tuple[Tensor, Tensor]:
+    """All holders' rows, and their product, which is ``width`` wide."""
+    if _is_piecewise(layout, rows):
+        return gather_and_multiply(layout.axis, x, rows.sizes, multiply, width)
+    whole = rows.products.arrange(layout.enter(x, rows.sizes).wait())
+    return whole, multiply(whole, None)
+
+
+class _ProjectIn(torch.autograd.Function):
+    """Keeps only this rank's tokens. In backward each exchange runs behind one of the two products."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: TensorParallel1D, rows: Rows
+    ) -> Tensor:
+        def multiply(some: Tensor, out: Tensor | None) -> Tensor:
+            return rows.products.forward(some, value, out)
+
+        ctx.arguments = weight, layout, *rows
+        ctx.save_for_backward(None if weight.is_frozen else x)
+        return remembered("product", lambda: _enter_and_multiply(layout, x, rows, multiply, len(value))[1:])[
+            0
+        ]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (weight, layout, sizes, products) = ctx.saved_tensors, ctx.arguments
+        whole = None if x is None else layout.enter(x, sizes)
+        grad_x = layout.leave(products.restore(products.by_input(grad, weight.value)), sizes)
+        if whole is not None:
+            weight.add_product(grad, products.arrange(whole.wait()), products)
+        return grad_x.wait(), None, None, None, None
+
+
+class _ProjectOut(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: TensorParallel1D, rows: Rows
+    ) -> Tensor:
+        def compute() -> tuple[Tensor]:
+            multiply = partial(rows.products.forward, w=value)
+            if _is_piecewise(layout, rows):
+                return (multiply_and_scatter(layout.axis, x, rows.sizes, multiply),)
+            return (layout.leave(rows.products.restore(multiply(x)), rows.sizes).wait(),)
+
+        ctx.arguments = weight, layout, rows
+        ctx.save_for_backward(None if weight.is_frozen else x)
+        return remembered("product", compute)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (weight, layout, rows) = ctx.saved_tensors, ctx.arguments
+
+        def multiply(some: Tensor, out: Tensor | None) -> Tensor:
+            return rows.products.by_input(some, weight.value, out)
+
+        whole, grad_x = _enter_and_multiply(layout, grad, rows, multiply, weight.shape[1])
+        if x is not None:
+            weight.add_product(whole, x, rows.products)
+        return grad_x, None, None, None, None

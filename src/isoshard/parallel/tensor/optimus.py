@@ -1,0 +1,130 @@
+"""2D tensor parallelism (Optimus; Xu and You 2021).
+
+Activations are cut by tokens over the grid's rows and by features over its columns. A matrix is cut by
+output over the columns and by input over the rows, and every product is SUMMA's. A vector lies with its
+features, once in each row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard import collectives
+from isoshard.kernels.memo import remembered
+from isoshard.kernels.precision import wide
+from isoshard.mesh.axis import Axis, Pending
+from isoshard.mesh.layout import even_sizes
+from isoshard.mesh.mesh import Grid
+from isoshard.parallel.tensor.embedding import embed
+from isoshard.parallel.tensor.interface import Cut, Dimension, Hidden, Part, Whole, place_weight
+from isoshard.parallel.tensor.loss import cross_entropy
+from isoshard.parallel.tensor.summa import Panels
+from isoshard.parallel.tokens import Rows, Tokens
+from isoshard.parallel.weights import Fill, Region, Weight
+
+
+@dataclass(frozen=True)
+class TensorParallel2D:
+    axis: Axis  # all of the grid, row after row
+    grid: Grid
+
+    @property
+    def features(self) -> Axis:
+        return self.grid.row
+
+    @property
+    def copies(self) -> Axis:
+        return self.axis.alone()
+
+    @property
+    def holders(self) -> Axis:
+        return self.grid.column
+
+    @property
+    def sequence(self) -> Axis:
+        return self.axis.alone()
+
+    def cut(self, total: int) -> Cut:
+        return Cut.evenly(total, self.grid.row.size, self.grid.row.rank)
+
+    def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
+        return place_weight(parts, fill, self.axis, self._region)
+
+    def embed(self, tokens: Tokens, table: Weight, frozen_id: int | None) -> Tensor:
+        return embed(tokens, table, frozen_id, _Exchange(self.axis, self.grid, table.shape[1]))
+
+    def project(
+        self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
+    ) -> Tensor:
+        by_column = list(map(len, self._by_column(source).spans))
+        panels = Panels(self.grid, by_column, even_sizes(source.total, self.grid.column.size), rows.products)
+        return _Project.apply(x, weight.value, weight, panels, isinstance(source, Hidden))
+
+    def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
+        return cross_entropy(x, head, bias, tokens, scale, _Exchange(self.axis, self.grid, head.shape[1]))
+
+    def _by_column(self, dimension: Dimension) -> Cut:
+        return dimension if isinstance(dimension, Cut) else self.cut(dimension.total)
+
+    def _region(self, dimensions: tuple[Dimension, ...], index: int) -> Region:
+        row, column = divmod(index, self.grid.row.size)
+        if len(dimensions) == 2 and Whole not in map(type, dimensions):
+            inputs = Cut.evenly(dimensions[1].total, self.grid.column.size, row)
+            return self._by_column(dimensions[0]).spans[column], inputs.own
+        return tuple(
+            range(d.total) if isinstance(d, Whole) else self._by_column(d).spans[column] for d in dimensions
+        )
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """Takes the tokens to the vocabulary in as many panels as there are rows, so that none is whole."""
+
+    axis: Axis
+    grid: Grid
+    hidden: int
+
+    @property
+    def panels(self) -> int:
+        return self.grid.column.size
+
+    def enter(self, x: Tensor, sizes: list[int]) -> Pending:
+        widths = even_sizes(self.hidden, self.grid.row.size)
+        return self.grid.column.gather(
+            collectives.all_gather(x.detach(), self.grid.row, 1, sizes=widths), sizes
+        )
+
+    def leave(self, term: Tensor, sizes: list[int]) -> Pending:
+        own_tokens = self.grid.column.scatter_sum(term, sizes).wait()
+        return Pending(collectives.reduce_scatter(own_tokens, self.grid.row, 1))
+
+
+class _Project(torch.autograd.Function):
+    """Hidden rows are in the order in which they arrived, and inner ones as the products take them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, value: Tensor, weight: Weight, panels: Panels, is_inward: bool
+    ) -> Tensor:
+        def compute() -> tuple[Tensor]:
+            out = panels.ab(x, value)
+            return (out if is_inward else panels.products.restore(out),)
+
+        x = panels.products.arrange(x) if is_inward else x
+        ctx.arguments = weight, panels, is_inward
+        ctx.save_for_backward(None if weight.is_frozen else x)
+        return remembered("product", compute)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (weight, panels, is_inward) = ctx.saved_tensors, ctx.arguments
+        grad = grad if is_inward else panels.products.arrange(grad)
+        if x is not None:
+            weight.add_gradient(
+                panels.atb(x, grad, panels.workspace.get("gradient", weight.shape, wide(x.dtype)))
+            )
+        grad_x = panels.abt(grad, weight.value)
+        return panels.products.restore(grad_x) if is_inward else grad_x, None, None, None, None

@@ -1,1 +1,0 @@
-"""Commands that examine a layout rather than train with it."""

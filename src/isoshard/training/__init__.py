@@ -1,1 +1,0 @@
-"""The step, the sharded state, the optimizer and the run."""
