@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from isoshard.data.documents import Dataset, Document
+from isoshard.data.documents import Dataset, Document, Place
+from isoshard.data.files import Split, find_files
 from isoshard.data.formats.encode import Encoder, Part, located
-from isoshard.data.formats.rows import data_files, file_kind, read_rows
+from isoshard.data.formats.rows import file_kind, read_rows
 from isoshard.data.formats.windows import Window
 from isoshard.data.masking import possible_targets
 from isoshard.errors import InputError
@@ -22,7 +23,7 @@ from isoshard.files import commit, writing
 from isoshard.model.hf.folder import ModelFolder
 
 DEFAULT_PIECE = 2048
-_FORMAT = 4  # raise it when the same files would give other tokens or targets
+_FORMAT = 5  # raise it when the same files would give other tokens or targets
 _BATCH_CHARACTERS = 1 << 20
 _ROW_CHARACTERS = 64  # what a row costs besides its text
 
@@ -35,9 +36,11 @@ def load_data(files: Source | Sequence[Source], model: Source, *, seq_len: int |
     return prepare([Path(path) for path in paths], ModelFolder.open(model, with_weights=False), seq_len)
 
 
-def prepare(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> Dataset:
+def prepare(
+    paths: Sequence[Path], model: ModelFolder, seq_len: int | None, split: Split = "train"
+) -> Dataset:
     piece_length(model, seq_len)
-    paths = data_files(paths)
+    paths, skipped = find_files(paths, split)
     root = cache_root()
     root.mkdir(mode=0o700, parents=True, exist_ok=True)  # the tokens are the user's text
     folder = root / _key(paths, model, seq_len)
@@ -51,7 +54,9 @@ def prepare(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> D
                     commit(partial, folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-    return Dataset(folder, **json.loads((folder / "counts.json").read_bytes()))
+    counts = json.loads((folder / "counts.json").read_bytes())
+    counts["end_tokens"] = tuple(counts["end_tokens"])
+    return Dataset(folder, **counts, seq_len=seq_len, files=paths, skipped_files=skipped)
 
 
 def piece_length(model: ModelFolder, seq_len: int | None) -> int:
@@ -87,8 +92,13 @@ def _write(folder: Path, paths: Sequence[Path], model: ModelFolder, seq_len: int
     tokens = targets = truncated = 0
     digest = hashlib.sha256()
     limit = seq_len or model.architecture.max_positions
-    with open(folder / Dataset.TOKENS_FILE, "wb") as pairs, open(folder / Dataset.ENDS_FILE, "wb") as ends:
-        for place, document in _documents(paths, Encoder(model), piece_length(model, seq_len)):
+    encoder, numbers = Encoder(model), {path: number for number, path in enumerate(paths)}
+    with (
+        open(folder / Dataset.TOKENS_FILE, "wb") as pairs,
+        open(folder / Dataset.ENDS_FILE, "wb") as ends,
+        open(folder / Dataset.PLACES_FILE, "wb") as places,
+    ):
+        for place, document in _documents(paths, encoder, piece_length(model, seq_len)):
             with located(place):
                 document.require_vocabulary(model.architecture.vocabulary)
                 if len(document) > limit and seq_len is None:
@@ -106,15 +116,16 @@ def _write(folder: Path, paths: Sequence[Path], model: ModelFolder, seq_len: int
                 end = tokens.to_bytes(8, "little")
                 pairs.write(data)
                 ends.write(end)
+                places.write(np.array([numbers[place.file], place.row, place.line], "<i8").tobytes())
                 digest.update(data + end)  # run folders keep this, so what goes into it can never change
     if not targets:
         cause = f"--seq-len {seq_len} cuts off every target" if truncated else "chats need assistant replies"
         raise InputError(f"{', '.join(map(str, paths)):.300}: no row has a target to learn from ({cause})")
     counts = {"tokens": tokens, "targets": targets, "truncated": truncated, "digest": digest.hexdigest()}
-    (folder / "counts.json").write_text(json.dumps(counts))
+    (folder / "counts.json").write_text(json.dumps(counts | {"end_tokens": encoder.end_tokens()}))
 
 
-def _documents(paths: Sequence[Path], encoder: Encoder, piece: int) -> Iterator[tuple[str, Document]]:
+def _documents(paths: Sequence[Path], encoder: Encoder, piece: int) -> Iterator[tuple[Place, Document]]:
     """Each row's place and document. Plain text gives one for each ``piece`` tokens."""
     left = np.empty(0, dtype=np.int64)
     for batch in _batches(paths, encoder):
@@ -128,7 +139,7 @@ def _documents(paths: Sequence[Path], encoder: Encoder, piece: int) -> Iterator[
             left = ids[end:]
 
 
-def _batches(paths: Sequence[Path], encoder: Encoder) -> Iterator[list[tuple[str, Part]]]:
+def _batches(paths: Sequence[Path], encoder: Encoder) -> Iterator[list[tuple[Place, Part]]]:
     batch, characters = [], 0
     for place, row in chain.from_iterable(map(read_rows, paths)):
         for part in _parts(encoder, row, place):
@@ -140,6 +151,6 @@ def _batches(paths: Sequence[Path], encoder: Encoder) -> Iterator[list[tuple[str
     yield batch
 
 
-def _parts(encoder: Encoder, row: object, place: str) -> Iterator[Part]:
+def _parts(encoder: Encoder, row: object, place: Place) -> Iterator[Part]:
     with located(place):
         yield from encoder.parse(row)

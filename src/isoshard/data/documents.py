@@ -1,10 +1,10 @@
 """Documents, singly and as a memory-mapped store."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,17 +16,32 @@ IGNORED = -100
 Integers = NDArray[np.int64]
 
 
+class Place(NamedTuple):
+    """Where a row stands in its file. The numbers count from 1, and 0 means that the file has none."""
+
+    file: Path
+    row: int = 0
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}{f', row {self.row}' * bool(self.row)}{f', line {self.line}' * bool(self.line)}"
+
+
 class Document:
     """Token ids and their labels, as in Transformers: aligned with the ids, and -100 where ignored.
 
     Label i is predicted from the ids before it, so the first is never a target. Without labels, every
     later id is one. A masked language model instead predicts label i at id i, and without labels it
-    masks ids at random. ``targets`` is the count for a causal model.
+    masks ids at random. ``targets`` is the count for a causal model. ``end_tokens`` are the ids that end
+    the replies of its data set's chats, at which the tuned model has to stop.
     """
 
-    __slots__ = ("has_labels", "ids", "labels", "targets")
+    __slots__ = ("end_tokens", "has_labels", "ids", "labels", "targets")
 
-    def __init__(self, ids: ArrayLike, labels: ArrayLike | None = None) -> None:
+    def __init__(
+        self, ids: ArrayLike, labels: ArrayLike | None = None, *, end_tokens: Sequence[int] = ()
+    ) -> None:
+        self.end_tokens = tuple(end_tokens)
         self.ids = _integers(ids, "input_ids")
         self.has_labels = labels is not None
         self.labels = self.ids if labels is None else _integers(labels, "labels")
@@ -38,7 +53,8 @@ class Document:
         return len(self.ids)
 
     def part(self, start: int, stop: int) -> "Document":
-        return Document(self.ids[start:stop], self.labels[start:stop] if self.has_labels else None)
+        labels = self.labels[start:stop] if self.has_labels else None
+        return Document(self.ids[start:stop], labels, end_tokens=self.end_tokens)
 
     def require_vocabulary(self, size: int) -> None:
         for kind, values in (("token id", self.ids), ("label", self.labels[self.labels != IGNORED])):
@@ -69,10 +85,15 @@ class Dataset(Sequence[Document]):
     targets: int
     truncated: int
     digest: str  # of the documents themselves
+    end_tokens: tuple[int, ...]  # the ids that end the learnt replies of chats
+    seq_len: int | None
+    files: tuple[Path, ...] = field(compare=False)
+    skipped_files: tuple[Path, ...] = field(compare=False)  # those of a folder's other splits
 
     TOKENS_FILE = "tokens.bin"  # little-endian int32 pairs: id, label
     NO_LABELS = -1  # in place of each label of a document that has none
     ENDS_FILE = "ends.bin"  # little-endian int64: where each document ends
+    PLACES_FILE = "places.bin"  # little-endian int64 triples: each document's file, row and line
 
     @cached_property
     def ends(self) -> Integers:
@@ -96,11 +117,28 @@ class Dataset(Sequence[Document]):
         if isinstance(chosen, range):
             return [self[one] for one in chosen]
         pairs = self._pairs[self.ends[chosen - 1] if chosen else 0 : self.ends[chosen]]
-        return Document(pairs[:, 0], None if pairs[0, 1] == self.NO_LABELS else pairs[:, 1])
+        labels = None if pairs[0, 1] == self.NO_LABELS else pairs[:, 1]
+        return Document(pairs[:, 0], labels, end_tokens=self.end_tokens)
 
-    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path, int, int, int, str]]:
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Any, ...]]:
         """Each rank maps the files itself."""
-        return Dataset, (self.folder, self.tokens, self.targets, self.truncated, self.digest)
+        return Dataset, tuple(getattr(self, one.name) for one in fields(self))
+
+    def place(self, index: int) -> str:
+        """Returns the file and the line of the row that document ``index`` came from."""
+        places = np.memmap(self.folder / self.PLACES_FILE, dtype="<i8", mode="r", shape=(len(self), 3))
+        file, row, line = places[index].tolist()
+        return str(Place(self.files[file], row, line))
+
+    def notes(self) -> list[str]:
+        """Returns a line for each way in which the documents are not simply the files' rows."""
+        notes = []
+        if skipped := self.skipped_files:
+            names = ", ".join(map(str, skipped[:3])) + ", ..." * (len(skipped) > 3)
+            notes.append(f"{len(skipped):,} files of other splits were skipped: {names}")
+        if self.truncated:
+            notes.append(f"{self.truncated:,} rows lost their end to --seq-len {self.seq_len}")
+        return notes
 
     def steps(self, batch_tokens: int, epoch: int = 0, seed: int | None = None) -> Iterator[list[Document]]:
         """One epoch's steps, shuffled if ``seed`` is given."""

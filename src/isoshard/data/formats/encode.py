@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoshard.data.documents import IGNORED, Document
+from isoshard.data.documents import IGNORED, Document, Place
 from isoshard.data.formats.chat import ChatTemplate, Span
 from isoshard.data.formats.dialects import CHAT_FIELDS, Fields, present, string, to_messages, tools_of
 from isoshard.data.formats.rows import MAX_ROW_CHARACTERS, LongText
@@ -31,11 +31,11 @@ Part = Window | Marked | Document  # a row is one part, unless it is plain text 
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def located(place: Place) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        is_located = str(error).startswith(place)
+        is_located = str(error).startswith(str(place.file))
         raise InputError(str(error) if is_located else f"{place}: {error}") from None
 
 
@@ -44,6 +44,7 @@ class Encoder:
 
     def __init__(self, model: ModelFolder) -> None:
         self._folder, self._arch = model.path, model.architecture
+        self._end_tokens: set[int] = set()
 
     def parse(self, row: Any) -> Iterator[Part]:
         if isinstance(row, LongText):
@@ -90,6 +91,10 @@ class Encoder:
                 documents[index] = self._document(row, encoding)
         return [documents[index] for index in range(len(parts))]
 
+    def end_tokens(self) -> list[int]:
+        """Returns the ids that ended the replies of the chats so far."""
+        return sorted(self._end_tokens)
+
     def _marked(self, fields: Fields, kind: str) -> Marked:
         if kind == "completion":
             prompt, completion = (string(fields.get(name), name) for name in ("prompt", "completion"))
@@ -127,6 +132,9 @@ class Encoder:
         ids = np.array(opening + encoding.ids + closing, dtype=np.int64)
         is_target = np.pad(is_target, (len(opening), len(closing)))
         is_target[len(ids) - bool(closing) :] = True
+        if row.is_chat:
+            last = ids[is_target & ~np.append(is_target[1:], False)]
+            self._end_tokens |= set(last.tolist()) & self._added_ids
         return Document(ids, np.where(is_target, ids, IGNORED))
 
     def _plain_ids(self, text: str) -> list[int]:
@@ -142,6 +150,10 @@ class Encoder:
         if end is None and self._arch.causal:
             raise InputError(f"the tokenizer in {self._folder} has no end token; set its eos_token")
         return opening, closing if end is None or closing[-1:] == [end] else [*closing, end]
+
+    @cached_property
+    def _added_ids(self) -> set[int]:
+        return set(self._tokenizer.get_added_vocab().values())
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -5,12 +5,13 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from isoshard.data.documents import Place
 from isoshard.data.formats.dialects import FIELDS
 from isoshard.errors import InputError
 
@@ -19,12 +20,11 @@ MAX_NESTING = 100
 LOCK_FILE = ".isoshard-lock"  # in every run's folder
 
 _BLOCK = 1 << 16
-_NOT_DATA = re.compile(r"(?i)(readme|licen[sc]e)(\.txt|\.rst)?|.*\.md|thumbs\.db|desktop\.ini")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that are not UTF-8
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
-Rows = Iterator[tuple[str, Any]]
+Rows = Iterator[tuple[Place, Any]]
 
 
 class LongText(NamedTuple):
@@ -33,34 +33,11 @@ class LongText(NamedTuple):
     blocks: Iterator[str]
 
 
-def data_files(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for the files in it and below it, by name, less hidden ones and its documentation."""
-    files = []
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"data file {path} does not exist")
-        found = list(_inside(path, ())) if path.is_dir() else [path]
-        if not found:
-            raise InputError(f"the folder {path} has no data files")
-        files += found
-    for file in files:
-        if file_kind(file).removesuffix(".gz") not in _READERS:
-            raise InputError(f"{file}: data files must end in {', '.join(_READERS)}, with or without .gz")
-        if not file.is_file():
-            raise InputError(f"{file} is not a regular file, and data is read more than once")
-    return files
-
-
-def _inside(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    if folder.resolve() in above:
-        raise InputError(f"{folder} is a link to a folder that holds it; remove the link")
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "_")) or (path / LOCK_FILE).exists():  # hidden, or a run's output
-            continue
-        if path.is_dir():
-            yield from _inside(path, (*above, folder.resolve()))
-        elif not _NOT_DATA.fullmatch(path.name):
-            yield path
+def require_readable(file: Path) -> None:
+    if file_kind(file).removesuffix(".gz") not in _READERS:
+        raise InputError(f"{file}: data files must end in {', '.join(_READERS)}, with or without .gz")
+    if not file.is_file():
+        raise InputError(f"{file} is not a regular file, and data is read more than once")
 
 
 def file_kind(path: Path) -> str:
@@ -103,7 +80,7 @@ def _blocks(path: Path) -> Iterator[str]:
 
 def _text(path: Path) -> Rows:
     if any(block.strip() for block in _blocks(path)):
-        yield str(path), LongText(_blocks(path))
+        yield Place(path), LongText(_blocks(path))
 
 
 def _json(path: Path) -> Rows:
@@ -116,7 +93,7 @@ def _json(path: Path) -> Rows:
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{path}, line {number}: {_TOO_LONG}")
         if text := line.removeprefix("\ufeff").rstrip():  # joined files have a mark each
-            place = f"{path}, line {number}"
+            place = Place(path, line=number)
             try:
                 yield place, _checked(partial(json.loads, text), place)
             except json.JSONDecodeError as error:
@@ -138,11 +115,9 @@ class _Values:
         for number in count(1):
             if not has_more:
                 break
-            place = (
-                f"{self._path}, row {number}, line {self._line}"
-                if self._peek()
-                else self._fail("Expecting value")
-            )
+            if not self._peek():
+                self._fail("Expecting value")
+            place = Place(self._path, number, self._line)
             yield place, self._value(place)
             has_more = self._takes(",") if is_array else bool(self._peek())
             if is_array and not has_more and not self._takes("]"):
@@ -150,7 +125,7 @@ class _Values:
         if self._peek():
             self._fail("Extra data")
 
-    def _value(self, place: str) -> Any:
+    def _value(self, place: Place) -> Any:
         while True:
             try:
                 value, end = _checked(partial(self._decode, self._text, self._at), place)
@@ -195,7 +170,7 @@ class _Values:
         raise InputError(f"{self._path}, line {self._line}: not valid JSON: {message}")
 
 
-def _checked(decode: Callable[[], Any], place: str) -> Any:
+def _checked(decode: Callable[[], Any], place: Place) -> Any:
     try:
         result = decode()
     except json.JSONDecodeError:
@@ -224,7 +199,7 @@ def _parquet(path: Path) -> Rows:
             columns = [name for name in file.schema_arrow.names if name in FIELDS] or None
             rows = (row for batch in file.iter_batches(64, columns=columns) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
-                yield f"{path}, row {number}", row
+                yield Place(path, number), row
     except (pyarrow.ArrowException, OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
