@@ -13,9 +13,10 @@ from isoshard.commands.launch import as_arguments
 from isoshard.commands.synthetic import random_documents
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import peak_memory_mib
+from isoshard.options import Strategy
 from isoshard.planning.case import Case, Choice, Workload
 from isoshard.planning.hardware import preset
-from isoshard.planning.search import Given, best_for, predict, ranked
+from isoshard.planning.search import best_for, predict, ranked
 
 DEVICES, DOCUMENTS, LENGTH = 64, 512, 8192
 MODELS = {  # None is the plan's first choice
@@ -41,9 +42,9 @@ def _rows(runner):
         work = Workload(folder.architecture, DOCUMENTS, tokens_at(runner.scale, LENGTH), "bf16")
         for layout in filter(lambda layout: runner.wants(f"{name} {layout or 'first'}"), layouts):
             if layout is None:
-                choice = ranked(work, DEVICES, hardware, Given(), 1)[0].choice
+                choice = ranked(work, DEVICES, hardware, Strategy(), 1)[0].choice
             else:
-                choice = best_for(work, Layout.parse(layout), hardware, Given()).choice
+                choice = best_for(work, Layout.parse(layout), hardware, Strategy()).choice
             short = shortened(work, choice)
             predicted = predict(short, choice, hardware).total_memory
             ranks = fullest_ranks(choice.layout)
@@ -81,8 +82,8 @@ def peak_bytes(folder, work: Workload, choice: Choice, rank: int, device: str):
 
 
 def _two_steps(folder, work: Workload, choice: Choice, rank: int, device: str) -> None:
-    options = choice._asdict()
-    mesh = lone_mesh(options.pop("layout"), device, rank)
+    options = choice.values(Strategy)
+    mesh = lone_mesh(choice.layout, device, rank)
     model = isoshard.Model(folder, mesh, precision=work.precision, lora_rank=work.lora_rank, **options)
     optimizer = isoshard.Optimizer(model, lr=0)
     for step in range(2):

@@ -28,7 +28,7 @@ def test_a_gpus_memory_is_predicted_within_a_tenth(monkeypatch, layout, layers, 
     from gpu_shapes import LLAMA_8B, opened
 
     folder = opened(LLAMA_8B | {"num_hidden_layers": layers})
-    choice = Choice(Layout.parse(layout), 8192, recompute)
+    choice = Choice(layout=Layout.parse(layout), micro_tokens=8192, recompute=recompute)
     work = shortened(Workload(folder.architecture, documents, 8192, "bf16"), choice)
     peaks = [next(peak_bytes(folder, work, choice, rank, "meta")) for rank in fullest_ranks(choice.layout)]
     assert sum(memory_parts(Case(work, choice), True).values()) == pytest.approx(max(peaks), rel=0.1)

@@ -66,7 +66,15 @@ def test_the_traffic_of_activations_is_exact(
     folder = config_only(
         tmp_path, model_type=family, **SMALL, **{"num_key_value_heads": 2} if family == "llama" else {}
     )
-    count, choice = 2, Choice(Layout.parse(layout), 1000, recompute, sequence_parallel=sequence_parallel)
+    count, choice = (
+        2,
+        Choice(
+            layout=Layout.parse(layout),
+            micro_tokens=1000,
+            recompute=recompute,
+            sequence_parallel=sequence_parallel,
+        ),
+    )
     work = Workload(folder.architecture, count, 60, "fp64")
     documents = random_documents(folder.architecture, count, 60, 0)
     options = {"micro_tokens": 1000, "recompute": recompute, "sequence_parallel": sequence_parallel}
@@ -92,7 +100,10 @@ def test_the_traffic_of_weights_is_exact_but_for_norms_and_padding(
     folder = config_only(tmp_path, model_type="llama", tie_word_embeddings=tied, **shape)
     run = on_device if widens else on_ranks
     counted = run(sent, layout, folder, random_documents(folder.architecture, 12, 8, 0))
-    case = Case(Workload(folder.architecture, 12, 8, "bf16"), Choice(Layout.parse(layout), micro_tokens))
+    case = Case(
+        Workload(folder.architecture, 12, 8, "bf16"),
+        Choice(layout=Layout.parse(layout), micro_tokens=micro_tokens),
+    )
     predicted = traffic(case, widens)
     assert sum(predicted.values()) == pytest.approx(sum(counted) / len(counted), rel=0.002)
 

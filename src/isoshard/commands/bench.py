@@ -17,7 +17,7 @@ from isoshard.mesh.machine import allocated_bytes, peak_memory_mib
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.cost import model_flops
 from isoshard.objectives.examples import MASK_RATE
-from isoshard.options import ModelOptions, default_lr, require_at_least
+from isoshard.options import BenchOptions, JobOptions, default_lr
 
 WARMUP_STEPS = 2
 
@@ -56,9 +56,9 @@ class Report:
     ranks: list[RankReport]
 
 
-def benchmark(options: ModelOptions, steps: int, layers_only: bool, trace: Path | None = None) -> Report:
-    require_at_least("--steps", steps, 1)
-    folder = open_model(replace(options, init="random") if layers_only else options)
+def benchmark(model: str, options: JobOptions, bench: BenchOptions) -> Report:
+    steps, layers_only, trace = bench.timed_steps, bench.layers_only, bench.trace
+    folder = open_model(model, replace(options, init="random") if layers_only else options)
     length = piece_length(folder, options.seq_len)
     if options.seq_len is None:
         length = max(2, min(length, options.batch_tokens))

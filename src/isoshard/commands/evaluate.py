@@ -12,7 +12,7 @@ from isoshard.data.documents import Dataset
 from isoshard.engine.model import Model
 from isoshard.errors import InputError
 from isoshard.mesh.mesh import Mesh
-from isoshard.options import ModelOptions
+from isoshard.options import JobOptions
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Evaluation:
     targets: int
 
 
-def evaluate(common: ModelOptions, files: list[Path], reporter: Reporter) -> Evaluation:
-    setup = Setup.prepare(common, files, reporter, is_training=False)
+def evaluate(model: str, files: list[Path], options: JobOptions, reporter: Reporter) -> Evaluation:
+    setup = Setup.prepare(model, files, options, reporter, is_training=False)
     total, targets = setup.launch.run(_evaluate_rank, setup)[0]
     if not targets:
         raise InputError(f"{', '.join(map(str, files))}: the text is so short that no token was masked")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,11 +16,11 @@ from isoshard.mesh.machine import choose_device, cores, has_bf16
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.cost import document_cost
 from isoshard.model.hf.folder import ModelFolder
-from isoshard.options import ModelOptions, choose_recompute
+from isoshard.options import JobOptions, ModelOptions, Strategy
 from isoshard.planning.case import Choice, Workload
 from isoshard.planning.hardware import this_machine
 from isoshard.planning.limits import require_layout
-from isoshard.planning.search import Given, Prediction, best_for, ranked
+from isoshard.planning.search import Prediction, best_for, ranked
 
 T = TypeVar("T")
 
@@ -28,30 +28,17 @@ _CPU_RANKS = (1, 2, 4, 8, 16)
 _WORTH_RANKS = 1e9  # multiplications in a step's forward pass; below it, starting ranks is not repaid
 
 
-def open_model(options: ModelOptions) -> ModelFolder:
+def open_model(model: str, options: JobOptions) -> ModelFolder:
     """Checks all that needs neither data nor ranks, so that a mistake costs no start-up."""
     choose_device(options.device)
     layout = None if options.layout == "auto" else Layout.parse(options.layout)
-    folder = ModelFolder.open(options.model, with_weights=options.init == "stored")
+    folder = ModelFolder.open(model, with_weights=options.init == "stored")
     if layout is not None:
         require_layout(layout, folder.architecture, options.interleave)
     return folder
 
 
-def given_by(options: ModelOptions) -> Given:
-    is_set = options.recompute is not None or options.offload
-    return Given(
-        options.micro_tokens,
-        choose_recompute(options.recompute, options.offload) if is_set else None,
-        options.shard_weights,
-        not options.no_sequence_parallel,
-        options.offload,
-        options.offload_optimizer,
-        options.interleave,
-    )
-
-
-def likely_precision(options: ModelOptions, device: str) -> str:
+def likely_precision(options: JobOptions, device: str) -> str:
     if options.precision != "auto":
         return options.precision
     return "bf16" if has_bf16(torch.device(device)) else "fp32"
@@ -59,22 +46,13 @@ def likely_precision(options: ModelOptions, device: str) -> str:
 
 def as_arguments(choice: Choice) -> str:
     """The options that give ``choice`` on a command line."""
-    flags = {
-        f"--recompute {choice.recompute}": choice.recompute != "none",
-        "--shard-weights": choice.shard_weights,
-        "--no-sequence-parallel": not choice.sequence_parallel,
-        "--offload": choice.offload,
-        "--offload-optimizer": choice.offload_optimizer,
-        f"--interleave {choice.interleave}": choice.interleave > 1,
-    }
-    return " ".join(
-        [f"--layout {choice.layout} --micro-tokens {choice.micro_tokens}", *filter(flags.get, flags)]
-    )
+    shown = replace(choice, recompute=None) if choice.recompute == "none" else choice
+    return " ".join([f"--layout {choice.layout}", *shown.as_flags(Strategy)])
 
 
 @dataclass(frozen=True)
 class Launch:
-    options: ModelOptions
+    options: JobOptions
     folder: ModelFolder
     device: str
     prediction: Prediction
@@ -82,7 +60,7 @@ class Launch:
 
     @classmethod
     def plan(
-        cls, options: ModelOptions, folder: ModelFolder, documents: int, length: int, **kind: bool
+        cls, options: JobOptions, folder: ModelFolder, documents: int, length: int, **kind: bool
     ) -> "Launch":
         """Choose what the options leave open, for steps of that many documents of that length.
 
@@ -96,9 +74,9 @@ class Launch:
         for ranks in _rank_counts(options, device, documents * document_cost(arch, length, length)):
             hardware = this_machine(device, work.precision, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
             if options.layout == "auto":
-                best = ranked(work, ranks, hardware, given_by(options), 1)[0]
+                best = ranked(work, ranks, hardware, options, 1)[0]
             else:
-                best = best_for(work, Layout.parse(options.layout), hardware, given_by(options))
+                best = best_for(work, Layout.parse(options.layout), hardware, options)
             found.append((best, hardware.peak * ranks))
         chosen = min(found, key=lambda pair: pair[0].order)
         if size := launched_ranks():  # each process has measured for itself, and all must do the same
@@ -126,13 +104,11 @@ class Launch:
             ) from None
 
     def load_model(self, mesh: Mesh, kind: type[Model] = Model) -> Model:
-        options, chosen = self.options, self.prediction.choice._asdict()
-        del chosen["layout"]
-        given = ("precision", "seed", "lora_rank", "lora_alpha", "kernels")
-        return kind(self.folder, mesh, **{name: getattr(options, name) for name in given}, **chosen)
+        options = self.options.values(ModelOptions) | self.prediction.choice.values(Strategy)
+        return kind(self.folder, mesh, **options)
 
 
-def _rank_counts(options: ModelOptions, device: str, multiplications: int) -> list[int]:
+def _rank_counts(options: JobOptions, device: str, multiplications: int) -> list[int]:
     if options.layout != "auto":
         return [Layout.parse(options.layout).ranks]
     if ranks := launched_ranks() or (device == "cuda" and torch.cuda.device_count()):

@@ -3,16 +3,16 @@
 import shlex
 from dataclasses import dataclass, replace
 
-from isoshard.commands.launch import as_arguments, given_by, likely_precision, open_model
+from isoshard.commands.launch import as_arguments, likely_precision, open_model
 from isoshard.data.cache import piece_length
 from isoshard.errors import InputError
 from isoshard.mesh.layout import MAX_RANKS, Layout
 from isoshard.mesh.machine import choose_device
 from isoshard.model.cost import model_flops
-from isoshard.options import Cluster, ModelOptions
+from isoshard.options import JobOptions, PlanOptions, Strategy
 from isoshard.planning.case import Workload
 from isoshard.planning.hardware import Hardware, preset, this_machine
-from isoshard.planning.search import USABLE, Given, Prediction, best_for, ranked
+from isoshard.planning.search import USABLE, Prediction, best_for, ranked
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class Plan:
     advice: str | None  # if nothing fits
 
 
-def plan(options: ModelOptions, cluster: Cluster, count: int) -> Plan:
-    folder = open_model(replace(options, init="random"))
+def plan(model: str, options: JobOptions, cluster: PlanOptions) -> Plan:
+    folder = open_model(model, replace(options, init="random"))
     devices = cluster.devices
-    given = given_by(options)
+    given = Strategy(**options.values(Strategy))
     is_local = cluster.hardware == "local"
     precision = likely_precision(options, choose_device(options.device)) if is_local else options.precision
     precision = "bf16" if precision == "auto" else precision
@@ -60,19 +60,19 @@ def plan(options: ModelOptions, cluster: Cluster, count: int) -> Plan:
     )
     hardware = _hardware(options, cluster, precision, devices)
     if options.layout == "auto":
-        predictions = ranked(work, devices, hardware, given, count)
+        predictions = ranked(work, devices, hardware, given, cluster.top)
     elif (layout := Layout.parse(options.layout)).ranks == devices:
         predictions = [best_for(work, layout, hardware, given)]
     else:
         raise InputError(f"layout {layout} has {layout.ranks} ranks, but --devices is {devices}")
-    rows = [_row(prediction, work, hardware, options) for prediction in predictions]
+    rows = [_row(prediction, work, hardware, model, options) for prediction in predictions]
     advice = None if predictions[0].fits else _advice(work, options, cluster, given)
     return Plan(
         hardware.name, devices, USABLE * hardware.memory / 2**20, precision, length, work.tokens, rows, advice
     )
 
 
-def _hardware(options: ModelOptions, cluster: Cluster, precision: str, devices: int) -> Hardware:
+def _hardware(options: JobOptions, cluster: PlanOptions, precision: str, devices: int) -> Hardware:
     if cluster.hardware == "local":
         hardware = this_machine(choose_device(options.device), precision, devices)
     else:
@@ -86,7 +86,7 @@ def _hardware(options: ModelOptions, cluster: Cluster, precision: str, devices: 
     )
 
 
-def _row(prediction: Prediction, work: Workload, hardware: Hardware, options: ModelOptions) -> Row:
+def _row(prediction: Prediction, work: Workload, hardware: Hardware, model: str, options: JobOptions) -> Row:
     choice, ranks = prediction.choice, prediction.choice.layout.ranks
     flops = work.documents * model_flops(work.arch, work.length, round(work.length * work.target_share))
     nodes = -(-ranks // hardware.per_node)
@@ -100,25 +100,24 @@ def _row(prediction: Prediction, work: Workload, hardware: Hardware, options: Mo
     lora = f" --lora-rank {work.lora_rank}" if work.lora_rank else ""
     return Row(
         layout=str(choice.layout),
-        micro_tokens=choice.micro_tokens,
-        recompute=choice.recompute,
+        micro_tokens=choice.micro_tokens or 0,
+        recompute=choice.recompute_mode,
         fits=prediction.fits,
         step_seconds=prediction.seconds,
         tokens_per_second=work.tokens / prediction.seconds,
         mfu=flops / prediction.seconds / (ranks * hardware.peak),
         memory_mib={part: size / 2**20 for part, size in prediction.memory.items()},
         bytes_sent=prediction.traffic,
-        command=f"{launcher} train {shlex.quote(options.model)} DATA --out DIR "
-        f"{as_arguments(choice)} {same}{lora}",
+        command=f"{launcher} train {shlex.quote(model)} DATA --out DIR {as_arguments(choice)} {same}{lora}",
     )
 
 
-def _advice(work: Workload, options: ModelOptions, cluster: Cluster, given: Given) -> str:
-    def fits(work: Workload, devices: int, given: Given = given) -> bool:
+def _advice(work: Workload, options: JobOptions, cluster: PlanOptions, given: Strategy) -> str:
+    def fits(work: Workload, devices: int, given: Strategy = given) -> bool:
         return ranked(work, devices, _hardware(options, cluster, work.precision, devices), given, 1)[0].fits
 
     devices, remedies = cluster.devices, []
-    if (options.layout != "auto" or given != Given()) and fits(work, devices, Given()):
+    if (options.layout != "auto" or given != Strategy()) and fits(work, devices, Strategy()):
         remedies.append("leaving the layout and the memory options to the plan")
     # More ranks on this machine's cores would bring no more memory.
     if _hardware(options, cluster, work.precision, devices).is_gpu or cluster.memory_gib:

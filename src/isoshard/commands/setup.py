@@ -19,7 +19,7 @@ from isoshard.data.documents import Dataset
 from isoshard.engine.model import Model
 from isoshard.errors import InputError
 from isoshard.mesh.mesh import Mesh
-from isoshard.options import ModelOptions
+from isoshard.options import JobOptions
 
 
 class Reporter(Protocol):
@@ -43,14 +43,15 @@ class Setup:
     @classmethod
     def prepare(
         cls,
-        options: ModelOptions,
+        model: str,
         files: list[Path],
+        options: JobOptions,
         reporter: Reporter,
         is_training: bool = True,
         held_out: list[Path] | None = None,
     ) -> "Setup":
         """The plan is for a step of the data's longest documents, so that every step fits."""
-        folder = open_model(options)
+        folder = open_model(model, options)
         data = prepare(files, folder, options.seq_len)
         held = prepare(held_out, folder, options.seq_len) if held_out else None
         longest = int(np.diff(data.ends, prepend=0).max())

@@ -22,39 +22,25 @@ from isoshard.errors import InputError, NotFiniteError, RunError
 from isoshard.mesh.machine import peak_memory_mib
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.cost import model_flops
-from isoshard.options import ModelOptions, TrainOptions
+from isoshard.options import JobOptions, TrainOptions
 
 SAVE_SECONDS = 15 * 60
-
-_MODEL_SETTINGS = ("init", "seed", "batch_tokens", "seq_len", "lora_rank", "lora_alpha")
-_TRAIN_SETTINGS = (
-    "no_shuffle",
-    "optimizer",
-    "betas",
-    "lr",
-    "min_lr",
-    "schedule",
-    "warmup",
-    "weight_decay",
-    "clip",
-)
 
 Json = dict[str, Any]
 
 
-def train(common: ModelOptions, files: list[Path], options: TrainOptions, reporter: Reporter) -> None:
+def train(
+    model: str, files: list[Path], common: JobOptions, options: TrainOptions, reporter: Reporter
+) -> None:
     folder = RunFolder(options.out)
     record = folder.read()
     if record and common.precision == "auto":  # on other hardware too, it is what it first came to
         common = replace(common, precision=record["settings"]["--precision"])
-    settings = {
-        f"--{name.replace('_', '-')}": getattr(source, name)
-        for source, names in ((common, _MODEL_SETTINGS), (options, _TRAIN_SETTINGS))
-        for name in names
-    }
-    settings |= {} if common.precision == "auto" else {"--precision": common.precision}
+    settings = common.recorded() | options.recorded()
+    if common.precision == "auto":
+        del settings["--precision"]
     folder.require_same_run(settings)
-    setup = Setup.prepare(common, files, reporter, held_out=options.eval_data)
+    setup = Setup.prepare(model, files, common, reporter, held_out=options.eval_data)
     settings |= {"model": setup.launch.folder.fingerprint(), "data": setup.data.digest}
     folder.require_same_run(settings)
     stop = StopRequest()
@@ -75,15 +61,8 @@ def _train_rank(
         if mesh.rank == 0:
             folder.begin(settings | {"--precision": model.precision}, model.folder)
             folder.keep_source(model.folder, model.folder.spare_shapes(model.state.shapes))
-        optimizer = Optimizer(
-            model,
-            lr=options.lr,
-            kind=options.optimizer,
-            betas=options.betas,
-            weight_decay=options.weight_decay,
-            clip=options.clip,
-        )
-        seed = None if options.no_shuffle else setup.launch.options.seed
+        optimizer = Optimizer.of(model, options)
+        seed = setup.launch.options.seed if options.shuffle else None
         steps = options.steps or setup.count_steps(options.epochs or 1, seed)
         with Checkpoints(folder.checkpoints, optimizer, keep=options.keep, note=note) as checkpoints:
             progress = checkpoints.restore() or {"steps": steps, "epoch": 0, "step_in_epoch": 0}

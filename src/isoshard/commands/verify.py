@@ -27,7 +27,7 @@ from isoshard.model.architecture import Architecture
 from isoshard.model.cost import parameters
 from isoshard.model.hf.folder import ModelFolder, Stored, by_current_names
 from isoshard.objectives.examples import to_examples
-from isoshard.options import ModelOptions
+from isoshard.options import JobOptions
 from isoshard.planning.hardware import host_memory
 
 _BYTES_A_PARAMETER = 64  # several runs' weights and gradients, some in fp64
@@ -45,17 +45,17 @@ class Report:
         return all(self.verdicts)
 
 
-def verify_layout(options: ModelOptions, files: list[Path]) -> Report:
+def verify_layout(model: str, files: list[Path], options: JobOptions) -> Report:
     if launched_ranks():
         raise InputError("verify starts its own ranks, on this machine; run it without torchrun")
     options = replace(options, precision="fp32" if options.precision == "auto" else options.precision)
-    original = open_model(replace(options, init="random"))
+    original = open_model(model, replace(options, init="random"))
     layout = Layout() if options.layout == "auto" else Layout.parse(options.layout)
     room = host_memory() / (_BYTES_A_PARAMETER + 8 * layout.ranks / (layout.tp * layout.pp))
     with tempfile.TemporaryDirectory() as scratch:
         notes, size = [], parameters(original.architecture)
         if size <= room:
-            folder = open_model(options)
+            folder = open_model(model, options)
         else:
             folder = shrink(original, room, layout.pp * options.interleave, Path(scratch))
             small = folder.architecture
@@ -77,7 +77,7 @@ def verify_layout(options: ModelOptions, files: list[Path]) -> Report:
 
 
 def _documents(
-    options: ModelOptions, files: list[Path], original: ModelFolder, arch: Architecture
+    options: JobOptions, files: list[Path], original: ModelFolder, arch: Architecture
 ) -> list[Document]:
     """The data's first step that has a target, or random documents of uneven lengths."""
     if not files:

@@ -16,7 +16,6 @@ from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture, Names
 from isoshard.model.hf.folder import ModelFolder, list_tensors
 from isoshard.model.transformer import Parallelism, Stage
-from isoshard.options import Kernels, Precision
 from isoshard.parallel.context.interface import split_heads
 from isoshard.parallel.tensor import layers
 from isoshard.parallel.tensor.interface import Hidden
@@ -117,11 +116,7 @@ class CustomModel(Model):
         hidden: int,
         causal: bool = True,
         weights: str | PathLike[str] | None = None,
-        precision: Precision = "auto",
-        micro_tokens: int | None = None,
-        sequence_parallel: bool = True,
-        kernels: Kernels = "plain",
-        seed: int = 0,
+        **options: Any,
     ) -> None:
         if mesh.pp.size > 1 or mesh.ep.size > 1:
             raise InputError(f"layout {mesh.layout}: a custom model cannot be split by pp or ep")
@@ -144,15 +139,7 @@ class CustomModel(Model):
         stored = None if weights is None else {tensor.key: tensor for tensor in list_tensors(Path(weights))}
         folder = ModelFolder(str(weights), Path(weights or "/dev/null"), arch, torch.float32, stored, None)
         self._build = build
-        super().__init__(
-            folder,
-            mesh,
-            precision=precision,
-            micro_tokens=micro_tokens,
-            sequence_parallel=sequence_parallel,
-            kernels=kernels,
-            seed=seed,
-        )
+        super().__init__(folder, mesh, **options)
 
     def _make_stage(self, layers: range) -> Stage:
         module = self._build(Layers(self.parallelism, self.folder.architecture, self.mesh))

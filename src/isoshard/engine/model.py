@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,16 +29,7 @@ from isoshard.model.hf.whole import Global, WholeModel
 from isoshard.model.initial import initial_values
 from isoshard.model.transformer import Stage
 from isoshard.objectives.examples import to_examples
-from isoshard.options import (
-    Init,
-    Kernels,
-    Precision,
-    Recompute,
-    choose_recompute,
-    require_at_least,
-    require_choice,
-    require_lora,
-)
+from isoshard.options import ModelOptions
 from isoshard.parallel.tensor.interface import own_features
 from isoshard.parallel.tensor.lora import Lora, is_adapter
 from isoshard.parallel.tokens import Tokens
@@ -56,46 +48,19 @@ class Model:
     ``backward`` also leaves its ``aux_loss``, if that is on, and ``expert_tokens`` by layer and expert.
     """
 
-    def __init__(
-        self,
-        source: str | PathLike[str] | ModelFolder,
-        mesh: Mesh,
-        *,
-        precision: Precision = "auto",
-        micro_tokens: int | None = None,
-        sequence_parallel: bool = True,
-        recompute: Recompute | None = None,
-        offload: bool = False,
-        shard_weights: bool = False,
-        offload_optimizer: bool = False,
-        interleave: int = 1,
-        lora_rank: int | None = None,
-        lora_alpha: float | None = None,
-        kernels: Kernels = "plain",
-        init: Init = "stored",
-        seed: int = 0,
-    ) -> None:
-        recompute = choose_recompute(recompute, offload)
-        for name, value, choices in (
-            ("precision", precision, Precision),
-            ("kernels", kernels, Kernels),
-            ("init", init, Init),
-            ("recompute", recompute, Recompute),
-        ):
-            require_choice(name, value, choices)
-        require_at_least("micro_tokens", micro_tokens, 1)
-        require_at_least("interleave", interleave, 1)
-        require_lora(lora_rank, lora_alpha)
+    def __init__(self, source: str | PathLike[str] | ModelFolder, mesh: Mesh, **options: Any) -> None:
+        self.options = given = ModelOptions(**options)
+        precision, interleave, seed = given.precision, given.interleave, given.seed
         self.folder = (
-            source if isinstance(source, ModelFolder) else ModelFolder.open(source, init == "stored")
+            source if isinstance(source, ModelFolder) else ModelFolder.open(source, given.init == "stored")
         )
         self.mesh, self._arch = mesh, self.folder.architecture
         require_layout(mesh.layout, self._arch, interleave)
         if precision == "auto":
             precision = "bf16" if all(mesh.job.gather_objects(has_bf16(mesh.device))) else "fp32"
-        self.precision, self._micro_tokens, self._seed = precision, micro_tokens, seed
-        self.lora = Lora.of(lora_rank, lora_alpha)
-        self._is_tuned = kernels == "tuned"
+        self.precision, self._micro_tokens, self._seed = precision, given.micro_tokens, seed
+        self.lora = Lora.of(given.lora_rank, given.lora_alpha)
+        self._is_tuned = given.kernels == "tuned"
         if self._is_tuned:
             require_compiler(mesh.device)
         self.step = self.targets = 0
@@ -103,7 +68,7 @@ class Model:
         self.expert_tokens: list[list[int]] | None = None
 
         self.parallelism, self._token_split = choose_parallelism(
-            mesh, sequence_parallel, recompute, offload, self.lora, precision == "fp8"
+            mesh, given.sequence_parallel, given.recompute_mode, given.offload, self.lora, precision == "fp8"
         )
         placed = stage_layers(self._arch, mesh.pp.size, interleave if mesh.pp.size > 1 else 1)
         stages = [self._make_stage(layers) for layers in placed[mesh.pp.rank :: mesh.pp.size]]
@@ -111,9 +76,9 @@ class Model:
         weights = [module for module in self.module.modules() if isinstance(module, Weight)]
         for weight in weights:
             weight.is_frozen = self.lora is not None and not any(map(is_adapter, weight.shapes))
-        is_sharded = shard_weights or mesh.fsdp.size > 1
+        is_sharded = given.shard_weights or mesh.fsdp.size > 1
         units = [stage.units() for stage in stages]
-        self.state = ShardedState(units, mesh, PRECISIONS[precision], is_sharded, offload_optimizer)
+        self.state = ShardedState(units, mesh, PRECISIONS[precision], is_sharded, given.offload_optimizer)
         self.folder.require_tensors(
             {name: x for name, x in self.state.shapes.items() if not is_adapter(name)}
         )

@@ -10,6 +10,7 @@ from isoshard.mesh.layout import Layout
 from isoshard.model.architecture import Architecture
 from isoshard.model.cost import head_cost, layer_cost
 from isoshard.objectives.examples import MASK_RATE
+from isoshard.options import Strategy, option
 from isoshard.parallel.context.interface import Heads
 from isoshard.parallel.context.partition import TOLERANCE
 from isoshard.parallel.tensor.interface import Cut
@@ -67,17 +68,12 @@ class Workload:
         return head_cost(self.arch, self.length) * self.target_share * self.arch.layers / layers
 
 
-class Choice(NamedTuple):
-    """The options that change speed and memory only."""
+@dataclass(frozen=True, kw_only=True)
+class Choice(Strategy):
+    """A choice is a layout, and a strategy in which nothing is left open."""
 
-    layout: Layout
-    micro_tokens: int
-    recompute: str = "none"
-    shard_weights: bool = False
-    sequence_parallel: bool = True
-    offload: bool = False
-    offload_optimizer: bool = False
-    interleave: int = 1
+    layout: Layout = option(Layout(), "")
+    micro_tokens: int = option(1, "")
 
 
 class PipelineRank(NamedTuple):

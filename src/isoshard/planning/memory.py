@@ -97,7 +97,7 @@ def _layer_values(case: Case, mode: str, is_gpu: bool) -> float:
 
 
 def _activations(case: Case, stage: PipelineRank, is_gpu: bool) -> float:
-    mode = case.choice.recompute
+    mode = case.choice.recompute_mode
     inputs = (
         case.hidden_values / (1 if mode == "none" else case.copies) * (not (is_gpu and case.choice.offload))
     )

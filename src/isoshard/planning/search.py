@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any
 
 from isoshard.mesh.layout import Layout
+from isoshard.options import Recompute, Strategy
 from isoshard.planning.case import Case, Choice, Workload
 from isoshard.planning.hardware import Hardware
 from isoshard.planning.limits import layout_fault
@@ -17,19 +18,7 @@ from isoshard.planning.traffic import traffic
 
 USABLE = 0.9  # of a device's memory; the rest is the allocator's, the libraries' and the system's
 
-_MODES = ("none", "selective", "most", "full")
-
-
-class Given(NamedTuple):
-    """The user's own choices, which a plan keeps. None is the plan's to choose."""
-
-    micro_tokens: int | None = None
-    recompute: str | None = None
-    shard_weights: bool = False
-    sequence_parallel: bool = True
-    offload: bool = False
-    offload_optimizer: bool = False
-    interleave: int = 1
+_MODES: tuple[Recompute, ...] = ("none", "selective", "most", "full")
 
 
 @dataclass(frozen=True)
@@ -57,30 +46,28 @@ def predict(work: Workload, choice: Choice, hardware: Hardware) -> Prediction:
     return Prediction(choice, step_seconds(case, sent, hardware), memory, sent, fits)
 
 
-def best_for(work: Workload, layout: Layout, hardware: Hardware, given: Given) -> Prediction:
+def best_for(work: Workload, layout: Layout, hardware: Hardware, given: Strategy) -> Prediction:
     """Recompute, sharding and offloading are each added only while the step does not fit."""
     found = []
     for micro_tokens in _micro_sizes(work, layout, hardware, given):
-        for choice in _thriftier(Choice(layout, micro_tokens, "none", *given[2:]), work, hardware, given):
+        for choice in _thriftier(_choice(layout, micro_tokens, given), work, hardware, given):
             found.append(predict(work, choice, hardware))
             if found[-1].fits:
                 break
     return min(found, key=lambda prediction: prediction.order)
 
 
-def ranked(work: Workload, ranks: int, hardware: Hardware, given: Given, count: int) -> list[Prediction]:
+def ranked(work: Workload, ranks: int, hardware: Hardware, given: Strategy, count: int) -> list[Prediction]:
     """The ``count`` best layouts of that many ranks, each with its best options."""
 
     def bounds(layout: Layout) -> tuple[bool, float]:
         """Whether it can fit at all, and its time if memory were no object."""
         sizes = _micro_sizes(work, layout, hardware, given)
-        *_, leanest = _thriftier(Choice(layout, sizes[-1], "none", *given[2:]), work, hardware, given)
+        *_, leanest = _thriftier(_choice(layout, sizes[-1], given), work, hardware, given)
         least = sum(memory_parts(Case(work, leanest), hardware.is_gpu).values())
         if least > USABLE * hardware.memory:
             return True, least
-        case = Case(
-            work, Choice(layout, sizes[-1 if layout.pp > 1 else 0], given.recompute or "none", *given[2:])
-        )
+        case = Case(work, _choice(layout, sizes[-1 if layout.pp > 1 else 0], given))
         seconds = step_seconds(case, traffic(case, widens=hardware.is_gpu), hardware)
         return False, seconds * (0.7 if layout.pp > 1 else 0.98)
 
@@ -98,7 +85,12 @@ def default_micro_tokens(layout: Layout, is_gpu: bool) -> int:
     return layout.cp * layout.ulysses * layout.grid[0] * (8192 if is_gpu else 2048)
 
 
-def _micro_sizes(work: Workload, layout: Layout, hardware: Hardware, given: Given) -> list[int]:
+def _choice(layout: Layout, micro_tokens: int, given: Strategy) -> Choice:
+    chosen: dict[str, Any] = {"micro_tokens": micro_tokens, "recompute": given.recompute_mode}
+    return Choice(layout=layout, **given.values(Strategy) | chosen)
+
+
+def _micro_sizes(work: Workload, layout: Layout, hardware: Hardware, given: Strategy) -> list[int]:
     """The largest first, and none that would make the same micro-batches as a larger one."""
     if given.micro_tokens:
         return [given.micro_tokens]
@@ -110,17 +102,23 @@ def _micro_sizes(work: Workload, layout: Layout, hardware: Hardware, given: Give
     return sorted(sizes.values(), reverse=True)
 
 
-def _thriftier(choice: Choice, work: Workload, hardware: Hardware, given: Given) -> Iterator[Choice]:
-    modes = [given.recompute] if given.recompute else _MODES if work.is_training else _MODES[:1]
+def _thriftier(choice: Choice, work: Workload, hardware: Hardware, given: Strategy) -> Iterator[Choice]:
+    modes = (
+        [given.recompute_mode]
+        if given.recompute or given.offload
+        else _MODES
+        if work.is_training
+        else _MODES[:1]
+    )
     has_copies = choice.layout.cp * choice.layout.ulysses * choice.layout.ep > 1 and choice.layout.fsdp == 1
     for mode in modes:
-        yield (choice := choice._replace(recompute=mode))
+        yield (choice := replace(choice, recompute=mode))
         if has_copies and not choice.shard_weights:
-            yield choice._replace(shard_weights=True)
+            yield replace(choice, shard_weights=True)
     if hardware.is_gpu and work.is_training:
-        choice = choice._replace(shard_weights=choice.shard_weights or has_copies)
-        yield (choice := choice._replace(offload=choice.recompute != "none"))
-        yield choice._replace(offload_optimizer=True)
+        choice = replace(choice, shard_weights=choice.shard_weights or has_copies)
+        yield (choice := replace(choice, offload=choice.recompute != "none"))
+        yield replace(choice, offload_optimizer=True)
 
 
 def _layouts(work: Workload, ranks: int, hardware: Hardware, interleave: int) -> Iterable[Layout]:

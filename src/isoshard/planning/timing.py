@@ -46,7 +46,7 @@ def step_seconds(case: Case, traffic: Mapping[str, float], hardware: Hardware) -
 
 def _pass_seconds(case: Case, stage: PipelineRank, hardware: Hardware) -> float:
     """One micro-batch, forward and backward."""
-    arch, work, mode, tokens = case.arch, case.work, case.choice.recompute, case.inner_tokens
+    arch, work, mode, tokens = case.arch, case.work, case.choice.recompute_mode, case.inner_tokens
     products = 1 + work.is_training * (1 if work.lora_rank else 2)
     again = work.is_training * (mode in ("most", "full"))
 

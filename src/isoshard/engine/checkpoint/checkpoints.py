@@ -40,7 +40,7 @@ from isoshard.errors import InputError, PeerLostError, RunError
 from isoshard.files import commit, scratch_path, writing
 from isoshard.mesh.workspace import Workspace
 from isoshard.model.hf.safetensors import CODES, Entry, write_safetensors
-from isoshard.options import require_at_least
+from isoshard.options import at_least
 
 _POLL_SECONDS, _MEETING_SECONDS = 0.01, 0.5
 
@@ -61,7 +61,7 @@ class Checkpoints:
         keep: int = 2,
         note: Callable[[str], None] = warnings.warn,
     ) -> None:
-        require_at_least("keep", keep, 1)
+        at_least(1).check("keep", keep)
         self._folder = Path(folder).resolve()
         self._optimizer, self._model = optimizer, optimizer.model
         self._keep, self._note, self._mesh = keep, note, optimizer.model.mesh

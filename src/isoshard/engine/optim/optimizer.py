@@ -10,7 +10,7 @@ from isoshard.engine.model import Model
 from isoshard.engine.state.bucket import Bucket
 from isoshard.errors import NotFiniteError
 from isoshard.kernels.precision import wide
-from isoshard.options import OptimizerKind, require_at_least, require_betas, require_choice
+from isoshard.options import OptimizerKind, OptimizerOptions
 
 _SGD: dict[str, Any] = {
     "momentum": 0,
@@ -26,26 +26,20 @@ class Optimizer:
     """As ``torch.optim``'s after ``clip_grad_norm_``. Norms and biases never decay; ``clip=0`` is off."""
 
     def __init__(
-        self,
-        model: Model,
-        *,
-        lr: float,
-        kind: OptimizerKind = "adamw",
-        betas: tuple[float, float] = (0.9, 0.999),
-        weight_decay: float = 0.0,
-        clip: float = 1.0,
+        self, model: Model, *, lr: float, kind: OptimizerKind = OptimizerOptions.optimizer, **options: Any
     ) -> None:
-        require_choice("kind", kind, OptimizerKind)
-        require_betas("betas", betas)
-        for name, value in (("lr", lr), ("weight_decay", weight_decay), ("clip", clip)):
-            require_at_least(name, value, 0)
-        self.lr, self._kind, self._betas, self._weight_decay, self._clip = lr, kind, betas, weight_decay, clip
+        self.lr, self._options = lr, OptimizerOptions(optimizer=kind, lr=lr, **options)
         self.model, self._state = model, model.state
         self.kinds = ["weight", "mean", "mean_square"] if kind == "adamw" else ["weight"]
         # Made now, or they would be strewn among a step's freed activations and fragment the heap for good.
         buckets = self._state.trained if kind == "adamw" else []
         self._moments = {bucket: bucket.master.new_zeros(2, len(bucket.master)) for bucket in buckets}
         self.updates = 0
+
+    @classmethod
+    def of(cls, model: Model, options: OptimizerOptions) -> "Optimizer":
+        values = options.values(OptimizerOptions)
+        return cls(model, kind=values.pop("optimizer"), **values)
 
     def step(self) -> float:
         """Apply the model's gradient at the rate ``self.lr``, and return its norm before clipping.
@@ -56,7 +50,11 @@ class Optimizer:
             return 0.0
         # The device decides for itself whether to update, and the host reads the norm afterwards.
         norm, home = self._state.gradient_norm(), self._state.home
-        scale = (self._clip / (norm + 1e-6)).clamp_(max=1) if self._clip else torch.ones_like(norm)
+        scale = (
+            (self._options.clip / (norm + 1e-6)).clamp_(max=1)
+            if self._options.clip
+            else torch.ones_like(norm)
+        )
         scale = scale.to(home, wide(self._state.dtype))
         is_unsound = (~norm.isfinite()).to(home, torch.float32)
         self._state.update(lambda bucket: self._update(bucket, scale, is_unsound), self._state.trained)
@@ -77,13 +75,13 @@ class Optimizer:
         for stretch in bucket.stretches():
             master = bucket.master[stretch]
             gradient = bucket.gradient()[stretch].to(master).mul_(scale)
-            decay = self._weight_decay if stretch.start < bucket.decayed else 0.0
+            decay = self._options.weight_decay if stretch.start < bucket.decayed else 0.0
             shared: dict[str, Any] = {"lr": self.lr, "weight_decay": decay, "found_inf": is_unsound}
-            if self._kind == "sgd":
+            if self._options.optimizer == "sgd":
                 torch._fused_sgd_([master], [gradient], [], **shared, **_SGD)
             else:
                 mean, mean_square = self._moments[bucket][:, stretch]
-                shared["beta1"], shared["beta2"] = self._betas
+                shared["beta1"], shared["beta2"] = self._options.betas
                 torch._fused_adamw_(
                     [master], [gradient], [mean], [mean_square], [], [number], **shared, **_ADAMW
                 )
