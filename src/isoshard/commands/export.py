@@ -11,7 +11,8 @@ from isoshard.commands.run_folder import RunFolder
 from isoshard.engine.checkpoint.format import Checkpoint, newest_sound, saved_steps
 from isoshard.errors import InputError
 from isoshard.files import is_used
-from isoshard.model.hf.folder import ModelFolder, list_tensors
+from isoshard.model.hf.folder import ModelFolder
+from isoshard.model.hf.stored import list_tensors
 from isoshard.model.hf.whole import WholeModel
 from isoshard.parallel.tensor.lora import Lora
 

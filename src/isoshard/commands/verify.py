@@ -25,7 +25,8 @@ from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture
 from isoshard.model.cost import parameters
-from isoshard.model.hf.folder import ModelFolder, Stored, by_current_names
+from isoshard.model.hf.folder import ModelFolder
+from isoshard.model.hf.stored import Stored, by_current_names
 from isoshard.objectives.examples import to_examples
 from isoshard.options import JobOptions
 from isoshard.planning.hardware import host_memory

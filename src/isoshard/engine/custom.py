@@ -14,7 +14,8 @@ from isoshard.kernels.attention.interface import Reach
 from isoshard.mesh.layout import MAX_RANKS
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture, Names
-from isoshard.model.hf.folder import ModelFolder, list_tensors
+from isoshard.model.hf.folder import ModelFolder
+from isoshard.model.hf.stored import list_tensors
 from isoshard.model.transformer import Parallelism, Stage
 from isoshard.parallel.context.interface import split_heads
 from isoshard.parallel.tensor import layers

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from isoshard.errors import InputError
 from isoshard.mesh.machine import cores
-from isoshard.model.hf.folder import DTYPES, Stored
 from isoshard.model.hf.safetensors import CODES
+from isoshard.model.hf.stored import DTYPES, Stored
 from isoshard.model.hf.whole import Global
 from isoshard.parallel.weights import Region, as_slices
 

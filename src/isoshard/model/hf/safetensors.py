@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isoshard.model.hf.folder import DTYPES, WEIGHTS, WEIGHTS_INDEX
+from isoshard.model.hf.stored import DTYPES, WEIGHTS, WEIGHTS_INDEX
 
 FILE_BYTES = 5 * 10**9
 WEIGHT_FILES = r"model\.safetensors(\.index\.json)?|model-\d{5}-of-\d{5}\.safetensors"
