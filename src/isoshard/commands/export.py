@@ -11,6 +11,7 @@ from isoshard.commands.run_folder import RunFolder
 from isoshard.engine.checkpoint.format import Checkpoint, newest_sound, saved_steps
 from isoshard.errors import InputError
 from isoshard.files import is_used
+from isoshard.model.hf.export import write_adapter, write_model
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.stored import list_tensors
 from isoshard.model.hf.whole import WholeModel
@@ -31,7 +32,10 @@ def export(run: Path, out: Path, as_adapter: bool, note: Callable[[str], None]) 
     source = _source(folder, record, needs_weights=lora is not None and not as_adapter)
     like = torch.empty(0, dtype=checkpoint.dtype)
     whole = WholeModel(source, checkpoint.tensors, checkpoint.whole, like, settings["--seed"], lora)
-    (whole.write_adapter if as_adapter else whole.write)(out.resolve())
+    if as_adapter:
+        write_adapter(whole, out.resolve(), checkpoint.step)
+    else:
+        write_model(whole, out.resolve(), checkpoint.step, end_tokens=checkpoint.end_tokens)
     note(f"step {checkpoint.step} is in {out}")
 
 

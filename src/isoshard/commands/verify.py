@@ -143,8 +143,7 @@ def _against_transformers(launch: Launch, documents: list[Document], scratch: Pa
     path = launch.folder.path
     model = Model(folder, lone_mesh(launch.device), precision="fp32", seed=launch.options.seed)
     if folder.stored is None:  # in fp32, whatever dtype the config names
-        exact = {name: tensor._replace(dtype=torch.float32) for name, tensor in model.whole.tensors.items()}
-        replace(model.whole, tensors=exact).write(path := scratch / "random")
+        model.export(path := scratch / "random", dtype="fp32")
     actual = _outcome(model, documents)
     del model
     expected = _transformers_outcome(path, arch, documents, launch.device)

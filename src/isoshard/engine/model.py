@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,25 +10,26 @@ from torch import Tensor, nn
 
 from isoshard.data.documents import Document
 from isoshard.engine.batches import Step, to_tokens
+from isoshard.engine.export import export_sharded
 from isoshard.engine.parallelism import choose_parallelism, stage_layers
 from isoshard.engine.pipeline import Pipeline
 from isoshard.engine.state.bucket import Bucket
 from isoshard.engine.state.sharded import ShardedState
 from isoshard.engine.step_plan import plan_step
 from isoshard.errors import InputError, RunError
-from isoshard.files import is_used
 from isoshard.kernels.gemm.matmul import exact_sums
 from isoshard.kernels.precision import PRECISIONS, wide
 from isoshard.kernels.random import key_of
 from isoshard.kernels.tuning import require_compiler, tuned
 from isoshard.mesh.machine import has_bf16
 from isoshard.mesh.mesh import Mesh
+from isoshard.model.hf.export import write_adapter, write_model
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.whole import Global, WholeModel
 from isoshard.model.initial import initial_values
 from isoshard.model.transformer import Stage
 from isoshard.objectives.examples import to_examples
-from isoshard.options import ModelOptions
+from isoshard.options import ExportDtype, ModelOptions, one_of
 from isoshard.parallel.tensor.interface import own_features
 from isoshard.parallel.tensor.lora import Lora, is_adapter
 from isoshard.parallel.tokens import Tokens
@@ -64,6 +64,7 @@ class Model:
         if self._is_tuned:
             require_compiler(mesh.device)
         self.step = self.targets = 0
+        self.end_tokens = set[int]()  # Those that ended the replies learnt so far. An export stops at them.
         self.aux_loss: float | None = None
         self.expert_tokens: list[list[int]] | None = None
 
@@ -93,7 +94,7 @@ class Model:
         }
         masters = partial(self.state.whole, share_of=lambda bucket: bucket.master)
         self.whole = WholeModel(self.folder, tensors, masters, like, seed, self.lora)
-        self.state.update(self._fill, self.state.buckets)
+        self.load_weights(self.folder)
         features = len(own_features(self.parallelism.layout, self._arch.hidden))
         self._pipeline = Pipeline(mesh, stages, self.state, self.parallelism.segments, features)
 
@@ -108,6 +109,7 @@ class Model:
         """``backward``, without waiting for the device. Calling the result waits, and gives the loss."""
         batches = self._micro_batches(documents, key_of(self._seed, self.step))
         self.step, self.aux_loss, self.expert_tokens = self.step + 1, None, None
+        self.end_tokens.update(*(document.end_tokens for document in documents))
         self.state.clear_gradient(len(batches))
         if not self.targets:
             return lambda: None
@@ -143,39 +145,35 @@ class Model:
         wholes = ((name, self.state.whole(name, Bucket.gradient)) for name in names)
         return ((name, self.folder.oriented(name, whole).contiguous()) for name, whole in wholes)
 
-    def export(self, out: str | PathLike[str], *, replace: bool = False) -> None:
-        """Write a Hugging Face folder, in the dtypes that the weights came in.
+    def export(
+        self, out: str | PathLike[str], *, dtype: ExportDtype = "source", replace: bool = False
+    ) -> None:
+        """Write a Hugging Face folder, by default in the dtypes that the weights came in.
 
         ``out`` must be new or empty, unless it is to ``replace`` an earlier export.
         """
-        self._write(out, replace, self.whole.write, self.whole.names())
+        one_of(ExportDtype).check("dtype", dtype)
+        write = partial(write_model, step=self.step, dtype=dtype, end_tokens=self.end_tokens)
+        export_sharded(self.state, self.whole, self.whole.names(), write, out, replace)
 
     def export_adapter(self, out: str | PathLike[str], *, replace: bool = False) -> None:
         """As ``export``, for the LoRA adapters alone, as a folder that PEFT loads."""
         if self.lora is None:
             raise InputError("the model has no adapters; give it a lora_rank")
-        self._write(out, replace, self.whole.write_adapter, self.whole.names(adapters=True))
+        write = partial(write_adapter, step=self.step)
+        export_sharded(self.state, self.whole, self.whole.names(adapters=True), write, out, replace)
 
-    def _write(
-        self, out: str | PathLike[str], replace: bool, write: Callable[[Path], None], names: list[str]
-    ) -> None:
-        path = Path(out).resolve()
-        if self.mesh.job.gather_objects(is_used(path))[0] and not replace:
-            raise InputError(f"{out} is already in use; export to a new or empty folder")
-        if self.mesh.rank == 0:
-            write(path)
-        else:
-            for name in names:
-                self.whole.tensor(name)
-        self.mesh.job.gather_objects(None)  # on return, any rank may read the folder
+    def load_weights(self, source: ModelFolder) -> None:
+        """Replace every weight, trained or frozen, with that of ``source``. Adapters start afresh."""
+        self.state.update(partial(self._fill, source), self.state.buckets)
 
     def _make_stage(self, layers: range) -> Stage:
         return Stage(self._arch, self.parallelism, layers)
 
-    def _fill(self, bucket: Bucket) -> None:
+    def _fill(self, source: ModelFolder, bucket: Bucket) -> None:
         for piece in bucket.pieces():
             tensor = piece.name, piece.weight.fill, self.state.shapes[piece.name]
-            initial_values(piece.within(bucket.master), self.folder, self._seed, *tensor, piece.region)
+            initial_values(piece.within(bucket.master), source, self._seed, *tensor, piece.region)
         bucket.round()
 
     def _micro_batches(self, documents: Sequence[Document], step_key: int | None) -> list[Tokens]:

@@ -102,6 +102,7 @@ class Checkpoints:
 
         self._model.state.update(load, self._model.state.trained)
         self._model.step, self._optimizer.updates, self._is_ours = checkpoint.step, checkpoint.updates, True
+        self._model.end_tokens.update(checkpoint.end_tokens)
         while (path := checkpoint_path(self._folder, self._steps[0])) != checkpoint.path:
             self._steps.pop(0)
             if is_first:  # out of the way of that step's next save, but not thrown away
@@ -126,6 +127,7 @@ class Checkpoints:
             for number, bucket in enumerate(self._model.state.trained)
         }
         contents = {"step": step, "updates": self._optimizer.updates, "progress": progress}
+        contents["end_tokens"] = sorted(self._model.end_tokens)
         self._steps.insert(0, step)
         self._saving = Future()
         # A daemon, since after another rank's failure it would wait for that rank's list for ever.

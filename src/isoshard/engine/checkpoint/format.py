@@ -70,6 +70,7 @@ class Checkpoint:
         self.step = manifest["step"]
         self.updates = manifest["updates"]
         self.progress = manifest["progress"]
+        self.end_tokens: list[int] = manifest.get("end_tokens", [])
         self.kinds = manifest["kinds"]
         self.dtype = DTYPES[manifest["dtype"]]
         self.files = manifest["files"]

@@ -1,10 +1,11 @@
 """A model's weights and gradients, sharded in buckets: one for each unit and set of holders."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import torch
@@ -125,12 +126,24 @@ class ShardedState:
         squares = torch.cat([torch.zeros(1, device=self.mesh.device), *rows]).double().square_()
         return self.mesh.world.sum(squares.sum()).wait().sqrt()
 
-    def whole(self, name: str, share_of: Callable[[Bucket], Tensor]) -> Tensor:
-        """A global tensor that is not frozen, put together on every rank from the owners' shares."""
-        whole = torch.zeros(self.shapes[name], dtype=wide(self.dtype), device=self.mesh.device)
-        for bucket, piece in self._pieces[name]:
-            whole[as_slices(piece.region)] = piece.within(share_of(bucket))
-        return self.mesh.world.sum(whole, in_place=True).wait()
+    def whole(self, name: str, share_of: Callable[[Bucket], Tensor], root: int | None = None) -> Tensor:
+        """Gather a trained tensor from its owners. Given a ``root``, the other ranks get an empty one."""
+        world, pieces = self.mesh.world, self._pieces[name]
+        empty = torch.empty(0, dtype=wide(self.dtype), device=self.mesh.device)
+        own = torch.cat([empty, *(piece.within(share_of(b)).flatten().to(empty) for b, piece in pieces)])
+        regions = self.mesh.job.gather_objects([piece.region for _, piece in pieces])
+        sizes = [[math.prod(map(len, region)) for region in held] for held in regions]
+        if root is None:
+            flat = world.gather(own, list(map(sum, sizes))).wait()
+        else:
+            sent = [len(own) * (rank == root) for rank in range(world.size)]
+            flat = world.exchange(own, sent, [sum(held) * (world.rank == root) for held in sizes]).wait()
+            if world.rank != root:
+                return empty
+        whole = empty.new_empty(self.shapes[name])
+        for region, values in zip(chain(*regions), flat.split([*chain(*sizes)]), strict=True):
+            whole[as_slices(region)] = values.view(*map(len, region))
+        return whole
 
     def _before_forward(self, following: nn.Module | None, unit: nn.Module, _inputs: object) -> None:
         self._gathering.visit(unit, following)

@@ -1,0 +1,124 @@
+"""Writing a model as a Hugging Face folder, or its adapters as a PEFT folder, one tensor at a time."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isoshard.errors import InputError, RunError
+from isoshard.files import appearing_whole
+from isoshard.model.hf.config import parse_config
+from isoshard.model.hf.rounding import round_stochastically
+from isoshard.model.hf.safetensors import WEIGHT_FILES, Entry, write_safetensors, write_weights
+from isoshard.model.hf.whole import WholeModel
+from isoshard.options import ExportDtype
+from isoshard.parallel.tensor.lora import DOWN
+
+STAMP_FILE = "isoshard.json"  # It says which step an export holds.
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_ADAPTER_PREFIX = "base_model.model."
+
+
+def write_model(
+    model: WholeModel, out: Path, step: int, dtype: ExportDtype = "source", end_tokens: Collection[int] = ()
+) -> None:
+    """Write the weights with the source's other files. Generation stops at ``end_tokens``."""
+    source, entries = model.source, {}
+    shapes = source.file_shapes({name: model.tensors[name].shape for name in model.names()})
+    for name, shape in shapes.items():
+        original = model.tensors[name].dtype if name in model.tensors else source.dtype_of(name)
+        entries[name] = Entry(shape, _DTYPES.get(dtype, original))
+    with appearing_whole(out, outdated=WEIGHT_FILES) as folder:
+        source.copy_description(folder)
+        if (folder / "config.json").exists():  # A model of the user's own has none.
+            _state_dtype(folder / "config.json", entries)
+            _add_end_tokens(folder, end_tokens)
+        write_weights(folder, entries, lambda name: _rounded(model, name, entries[name].dtype))
+        _write_json(folder / STAMP_FILE, {"step": step, "dtype": dtype})
+
+
+def write_adapter(model: WholeModel, out: Path, step: int) -> None:
+    """Write the LoRA adapters, unrounded."""
+    assert model.lora is not None
+    arch, names = model.source.architecture, model.names(adapters=True)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if arch.causal else None,
+        "base_model_name_or_path": model.source.name,
+        "r": model.lora.rank,
+        "lora_alpha": model.lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "fan_in_fan_out": bool(arch.names.transposed),
+        "target_modules": [name.removesuffix(DOWN) for name in names if name.endswith(DOWN)],
+    }
+    entries = {_ADAPTER_PREFIX + name: Entry(model.tensors[name].shape, model.like.dtype) for name in names}
+    with appearing_whole(out) as folder:
+        _write_json(folder / "adapter_config.json", config)
+        write_safetensors(
+            folder / "adapter_model.safetensors",
+            entries,
+            lambda key: model.trained(key.removeprefix(_ADAPTER_PREFIX)),
+        )
+        _write_json(folder / STAMP_FILE, {"step": step})
+
+
+def _rounded(model: WholeModel, name: str, dtype: torch.dtype) -> Tensor:
+    """A frozen tensor has no update to keep, so it takes the nearest values."""
+    exact = model.tensor(name)
+    is_stochastic = dtype.itemsize == 2 and model.trained_parts(name)
+    rounded = round_stochastically(exact, dtype, name) if is_stochastic else exact.to(dtype)
+    if rounded.numel() and not torch.stack(rounded.aminmax()).isfinite().all():
+        largest = exact.abs().max()
+        if not largest.isfinite():
+            raise RunError(f"{name} is not finite, so nothing was exported")
+        raise RunError(
+            f"{name} reaches {largest.item():.3g}, which overflows {dtype}, so nothing was exported; "
+            "give --export-dtype bf16 or fp32"
+        )
+    return rounded
+
+
+def _state_dtype(path: Path, entries: Mapping[str, Entry]) -> None:
+    """Transformers loads a model in its config's dtype, which would round wider files a second time."""
+    sizes = Counter[torch.dtype]()
+    for entry in entries.values():
+        sizes[entry.dtype] += entry.size
+    config, name = _read_json(path), str(sizes.most_common(1)[0][0]).removeprefix("torch.")
+    stated = dict.fromkeys([key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"], name)
+    if config | stated != config:
+        _write_json(path, config | stated)
+
+
+def _add_end_tokens(folder: Path, end_tokens: Collection[int]) -> None:
+    if not end_tokens:
+        return
+    path, config = folder / "generation_config.json", _read_json(folder / "config.json")
+    if path.exists():
+        generation = _read_json(path)
+    else:  # Transformers would have derived one from the config, and does not once there is a file.
+        from transformers import GenerationConfig
+
+        generation = GenerationConfig.from_model_config(parse_config(folder / "config.json")).to_diff_dict()
+    stated = generation.get("eos_token_id")
+    known = config.get("eos_token_id") if stated is None else stated
+    known = [known] if isinstance(known, int) else known or []
+    added = sorted(set(end_tokens) - set(known))
+    if added or stated is None or not path.exists():
+        generation.pop("_from_model_config", None)
+        _write_json(path, generation | {"eos_token_id": known + added})
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the model's {path.name} cannot be read ({error}); mend it or delete it") from None
+
+
+def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n")
