@@ -8,7 +8,7 @@ from harness import table
 from lone import lone_mesh
 from train_worker import timed
 
-from isoshard.kernels.tuning import tuned
+from isoshard.kernels.choice import PLAIN, TUNED
 from isoshard.mesh.layout import Layout
 from isoshard.parallel.context.interface import Heads
 from isoshard.parallel.context.partition import place
@@ -42,15 +42,15 @@ def _rows(runner, tokens: int):
 
 
 def _time(arch, packings: list[list[int]], is_tuned: bool, device: str):
-    with tuned(is_tuned):
-        for lengths in packings:
-            slowest = max(_seconds(arch, lengths, RANKS, rank, device) for rank in range(RANKS))
-            yield _seconds(arch, lengths, 1, 0, device), slowest
+    kernels = TUNED if is_tuned else PLAIN
+    for lengths in packings:
+        slowest = max(_seconds(arch, lengths, RANKS, rank, device, kernels) for rank in range(RANKS))
+        yield _seconds(arch, lengths, 1, 0, device, kernels), slowest
 
 
-def _seconds(arch, lengths: list[int], ranks: int, rank: int, device: str) -> float:
+def _seconds(arch, lengths: list[int], ranks: int, rank: int, device: str, kernels) -> float:
     """By the host's clock, so that a rank which cannot keep its device busy shows as slow."""
-    ring, reach = Ring(lone_mesh(Layout(cp=ranks), device, rank, fills=False).ring), arch.reaches[0]
+    ring, reach = Ring(lone_mesh(Layout(cp=ranks), device, rank, fills=False).ring, kernels), arch.reaches[0]
     ring_spans = place(dict(enumerate(lengths)), ranks, [reach])
     heads = Heads(0, (arch.heads // arch.kv_heads,) * arch.kv_heads)
     grad, *inputs = (

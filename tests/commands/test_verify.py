@@ -79,8 +79,8 @@ def dropped_document_mask():
 
     attend = ring.attend
 
-    def as_one(q, k, v, block, mask):
-        return attend(q, k, v, block._replace(queries=(len(q),), keys=(len(q),)), mask)
+    def as_one(q, k, v, block, *rest):
+        return attend(q, k, v, block._replace(queries=(len(q),), keys=(len(q),)), *rest)
 
     return mock.patch.object(ring, "attend", as_one)
 

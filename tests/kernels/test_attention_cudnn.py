@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from isoshard.kernels.attention.cudnn import Cudnn
 from isoshard.kernels.attention.dispatch import kernel_for, merge
 from isoshard.kernels.attention.interface import CAUSAL, EVERYTHING, Block, Reach
-from isoshard.kernels.tuning import tuned
+from isoshard.kernels.choice import TUNED
 
 
 def _expanded(x, q):
@@ -141,8 +141,7 @@ def test_on_a_gpu(on_gpu, reach):
         if torch.cuda.get_device_capability() < (9, 0):
             return None
         tensors = [x.to(mesh.device) for x in tensors]
-        with tuned(True):
-            assert type(kernel_for(tensors[0], block, False)) is Cudnn
+        assert type(kernel_for(tensors[0], block, False, TUNED)) is Cudnn
         return ours(block, *tensors, torch.bfloat16)
 
     block = Block((512, 512), (512, 512), reach, (2, 2))

@@ -15,8 +15,8 @@ from plain import plain_mask, visible
 
 from isoshard.kernels.attention.dispatch import kernel_for, merge
 from isoshard.kernels.attention.interface import EVERYTHING, Block, Reach
+from isoshard.kernels.choice import PLAIN, TUNED
 from isoshard.kernels.dropout import DropoutSite, Mask
-from isoshard.kernels.tuning import tuned
 
 triton = pytest.importorskip("triton")
 
@@ -261,9 +261,15 @@ def test_the_kernel_that_an_h100_is_given(is_tuned, has_dropout, lengths, kernel
             torch.cuda, get_device_capability=lambda _: (9, 0), get_device_properties=lambda _: chip
         ),
         mock.patch.multiple(torch.backends.cuda, can_use_cudnn_attention=bool, can_use_flash_attention=bool),
-        tuned(is_tuned),
     ):
-        assert type(kernel_for(inputs(block, 64, torch.bfloat16)[0], block, has_dropout)).__name__ == kernel
+        assert (
+            type(
+                kernel_for(
+                    inputs(block, 64, torch.bfloat16)[0], block, has_dropout, TUNED if is_tuned else PLAIN
+                )
+            ).__name__
+            == kernel
+        )
 
 
 @pytest.mark.parametrize("reach", REACHES, ids=str)

@@ -5,9 +5,10 @@ import torch
 from plain import plain_attention, visible
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
-from isoshard.kernels.activation import gelu_tanh
+from isoshard.kernels.activation import activation
 from isoshard.kernels.attention import dispatch as attention
 from isoshard.kernels.attention.interface import Block, Reach
+from isoshard.kernels.choice import PLAIN
 from isoshard.kernels.fingerprint import fingerprint
 from isoshard.kernels.gemm.matmul import batched_matmul, matmul
 from isoshard.kernels.random import fill_normal_
@@ -16,7 +17,7 @@ CAUSAL = Reach.of(True, None)
 
 
 def attend(q, k, v, lengths, groups, reach):
-    return attention.attend(q, k, v, Block(lengths, lengths, reach, groups))
+    return attention.attend(q, k, v, Block(lengths, lengths, reach, groups), None, PLAIN)
 
 
 def pytorch_attention(q, k, v, lengths, groups, reach):
@@ -95,7 +96,7 @@ def test_attention_when_the_largest_score_is_far_from_the_guess(reach, dtype, to
 
 def test_the_tanh_gelu_is_pytorchs():
     x = torch.linspace(-30, 30, 400_000, dtype=torch.float64).view(-1, 100).requires_grad_()
-    ours, theirs = gelu_tanh(x), gelu(x, approximate="tanh")
+    ours, theirs = activation("gelu_tanh", PLAIN)(x), gelu(x, approximate="tanh")
     gradients = [torch.autograd.grad(y, x, x.detach()) for y in (ours, theirs)]
     torch.testing.assert_close((ours, gradients[0]), (theirs, gradients[1]), rtol=1e-12, atol=1e-12)
 

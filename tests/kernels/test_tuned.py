@@ -11,9 +11,9 @@ from oracle import assert_steps_match, make_documents, make_model, reference_ste
 from torch._dynamo.utils import counters
 
 import isoshard
+from isoshard.kernels.choice import PLAIN, TUNED
 from isoshard.kernels.gemm.fp8 import Fp8
 from isoshard.kernels.gemm.matmul import add_matmul_, matmul
-from isoshard.kernels.tuning import tuned
 from isoshard.model.hf.folder import ModelFolder
 
 DOCUMENTS = make_documents()
@@ -50,12 +50,32 @@ def test_fused_dropout_and_fp8_are_the_plain_ones(tmp_path):
     graphs = set()
     for rows in (40, 5, 16, 100, 1024):
         g, x, w = operands(rows)
-        with tuned(True):
-            actual = three_products(g, x, w)
+        actual = three_products(g, x, w, TUNED)
         torch.testing.assert_close(actual, three_products(g, x, w), rtol=0, atol=0)
         graphs.add(counters["stats"]["unique_graphs"])
     assert len(graphs) == 1
     assert not counters["graph_break"]
+
+
+def test_each_model_keeps_its_own_kernels_whatever_runs_meanwhile(tmp_path):
+    def compiled_calls(mesh):
+        plain, tuned = (isoshard.Model(make_model(tmp_path), mesh, kernels=k) for k in ("plain", "tuned"))
+        counts = []
+
+        def run_plain(*_):
+            before = compiled.call_count
+            plain.backward(DOCUMENTS)
+            counts.append(compiled.call_count - before)
+
+        tuned.module[0].register_forward_hook(run_plain)
+        with mock.patch("isoshard.kernels.fusion._compiled", side_effect=lambda f: f) as compiled:
+            tuned.backward(DOCUMENTS)
+        return counts, {call.args[0].__name__ for call in compiled.call_args_list}
+
+    with mock.patch("shutil.which", return_value="g++"):
+        counts, fused = isoshard.run(compiled_calls, "dp=1")[0]
+    assert counts == [0]
+    assert fused == {"_forward", "_backward", "_value", "_gradient", "_rotate", "_exponentiate_"}
 
 
 def test_tuned_kernels_without_a_compiler_are_refused(tmp_path, monkeypatch):
@@ -70,8 +90,8 @@ def operands(rows, device="cpu"):
     return [torch.randn(shape, device=device).mul(scale).bfloat16() for shape, scale in sizes]
 
 
-def three_products(g, x, w):
-    products = Fp8()
+def three_products(g, x, w, kernels=PLAIN):
+    products = Fp8(kernels)
     return products.forward(x, w), products.by_input(g, w), products.by_weight(g, x)
 
 

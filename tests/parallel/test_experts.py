@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 
 import isoshard
 from isoshard import Document, InputError
+from isoshard.kernels.choice import PLAIN
 from isoshard.kernels.gemm.grouped import Grouped
 from isoshard.model.hf.folder import ModelFolder
 
@@ -153,7 +154,7 @@ def test_what_cannot_be_honoured_is_refused(on_ranks, tmp_path):
 
 def test_pytorchs_grouped_product_gives_what_the_loop_does():
     torch.manual_seed(0)
-    products = Grouped(np.array([[3, 1, 20], [0, 9, 1]]), torch.device("cpu"))
+    products = Grouped(np.array([[3, 1, 20], [0, 9, 1]]), torch.device("cpu"), PLAIN)
     x, g, w = (
         products.arrange(torch.randn(34, 16)),
         products.arrange(torch.randn(34, 8)),

@@ -17,10 +17,11 @@ from isoshard.engine.state.bucket import Bucket
 from isoshard.engine.state.sharded import ShardedState
 from isoshard.engine.step_plan import plan_step
 from isoshard.errors import InputError, RunError
+from isoshard.kernels.choice import PLAIN, TUNED
+from isoshard.kernels.fusion import require_compiler
 from isoshard.kernels.gemm.matmul import exact_sums
 from isoshard.kernels.precision import PRECISIONS, wide
 from isoshard.kernels.random import key_of
-from isoshard.kernels.tuning import require_compiler, tuned
 from isoshard.mesh.machine import has_bf16
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.hf.export import write_adapter, write_model
@@ -60,8 +61,8 @@ class Model:
             precision = "bf16" if all(mesh.job.gather_objects(has_bf16(mesh.device))) else "fp32"
         self.precision, self._micro_tokens, self._seed = precision, given.micro_tokens, seed
         self.lora = Lora.of(given.lora_rank, given.lora_alpha)
-        self._is_tuned = given.kernels == "tuned"
-        if self._is_tuned:
+        kernels = TUNED if given.kernels == "tuned" else PLAIN
+        if kernels != PLAIN:
             require_compiler(mesh.device)
         self.step = self.targets = 0
         self.end_tokens = set[int]()  # Those that ended the replies learnt so far. An export stops at them.
@@ -69,7 +70,13 @@ class Model:
         self.expert_tokens: list[list[int]] | None = None
 
         self.parallelism, self._token_split = choose_parallelism(
-            mesh, given.sequence_parallel, given.recompute_mode, given.offload, self.lora, precision == "fp8"
+            mesh,
+            given.sequence_parallel,
+            given.recompute_mode,
+            given.offload,
+            self.lora,
+            precision == "fp8",
+            kernels,
         )
         placed = stage_layers(self._arch, mesh.pp.size, interleave if mesh.pp.size > 1 else 1)
         stages = [self._make_stage(layers) for layers in placed[mesh.pp.rank :: mesh.pp.size]]
@@ -113,7 +120,7 @@ class Model:
         self.state.clear_gradient(len(batches))
         if not self.targets:
             return lambda: None
-        with torch.enable_grad(), tuned(self._is_tuned), exact_sums():
+        with torch.enable_grad(), exact_sums():
             loss = self._total(self._pipeline.train(batches, 1 / self.targets))
         tallies = self._tallies(batches)
 
@@ -129,7 +136,7 @@ class Model:
     @torch.no_grad()
     def evaluate(self, documents: Sequence[Document]) -> float | None:
         """The mean loss over the documents' targets, without dropout, or None if there is none."""
-        with tuned(self._is_tuned), exact_sums():
+        with exact_sums():
             total = self._total(self._pipeline.evaluate(self._micro_batches(documents, None))).item()
         return total / self.targets if self.targets else None
 

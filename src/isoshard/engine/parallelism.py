@@ -1,5 +1,6 @@
 """Which implementation of each seam a layout stands for, and where a pipeline's layers lie."""
 
+from isoshard.kernels.choice import KernelChoice
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture
@@ -24,15 +25,24 @@ _EMBEDDING_SHARE = 0.02  # of a head's cost: it multiplies nothing, but its tabl
 
 
 def choose_parallelism(
-    mesh: Mesh, sequence_parallel: bool, recompute: Recompute, offload: bool, lora: Lora | None, is_fp8: bool
+    mesh: Mesh,
+    sequence_parallel: bool,
+    recompute: Recompute,
+    offload: bool,
+    lora: Lora | None,
+    is_fp8: bool,
+    kernels: KernelChoice,
 ) -> tuple[Parallelism, TokenSplit]:
     is_grid = mesh.layout.tp_rows is not None
     layout: TensorParallel = (
-        TensorParallel2D(mesh.tp, mesh.grid) if is_grid else TensorParallel1D(mesh.tp, sequence_parallel)
+        TensorParallel2D(mesh.tp, mesh.grid, kernels)
+        if is_grid
+        else TensorParallel1D(mesh.tp, kernels, sequence_parallel)
     )
     parallelism = Parallelism(
+        kernels=kernels,
         layout=layout,
-        attend=Ulysses(mesh.ulysses, Ring(mesh.ring)),
+        attend=Ulysses(mesh.ulysses, Ring(mesh.ring, kernels)),
         experts=Experts(mesh.ep, mesh.context, layout),
         segments=RecomputePolicy(recompute, layout, offload),
         targets=Targets(mesh.context),

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from isoshard.kernels.choice import KernelChoice
+from isoshard.kernels.fusion import fused_if
 from isoshard.kernels.memo import is_recomputed
 from isoshard.kernels.precision import cached_blocks, wide
-from isoshard.kernels.tuning import fusible, is_tuned
 
 Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh"]
 GATED = ("swiglu", "geglu")
@@ -45,56 +46,51 @@ def _gelu_tanh(x: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor | None]
     return value, None if factor is None else slope.mul_(factor)
 
 
-def _activate(curve: _Curve, is_gated: bool, x: Tensor) -> Tensor:
-    keeps_slopes = torch.is_grad_enabled() and not (is_recomputed() or is_tuned())
-    return _Activate.apply(x, curve, is_gated, keeps_slopes)
+def _activate(curve: _Curve, is_gated: bool, is_fused: bool, x: Tensor) -> Tensor:
+    keeps_slopes = torch.is_grad_enabled() and not (is_recomputed() or is_fused)
+    return _Activate.apply(x, curve, is_gated, is_fused, keeps_slopes)
 
 
-def gelu_tanh(x: Tensor) -> Tensor:
-    """GPT-2's approximation of the GELU."""
-    return _activate(_gelu_tanh, False, x) if x.is_cpu else gelu(x, approximate="tanh")
-
-
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "swiglu": partial(_activate, _silu, True),
-    "geglu": partial(_activate, _gelu_tanh, True),
-    "gelu": gelu,
-    "gelu_tanh": gelu_tanh,
-}
+def activation(name: Activation, kernels: KernelChoice) -> Callable[[Tensor], Tensor]:
+    """Return the function from ``[tokens, units]``, or if gated ``[tokens, 2 * units]``, to the former."""
+    if name == "gelu":
+        return gelu
+    ours = partial(
+        _activate, _silu if name == "swiglu" else _gelu_tanh, name in GATED, kernels.fused_activation
+    )
+    return ours if name in GATED else lambda x: ours(x) if x.is_cpu else gelu(x, approximate="tanh")
 
 
 class _Activate(torch.autograd.Function):
     """Unfused, the slopes are cheapest formed with the value. Fused or recomputed, the input is kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, curve: _Curve, is_gated: bool, keeps_slopes: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, curve: _Curve, is_gated: bool, is_fused: bool, keeps_slopes: bool
+    ) -> Tensor:
+        ctx.is_fused = is_fused
         ctx.rule = None if keeps_slopes else (curve, is_gated)
         if not keeps_slopes:
             ctx.save_for_backward(x)
-            return _value(x, curve, is_gated)
+            return fused_if(is_fused, _value)(x, curve, is_gated)
         curved, slopes = _slopes(x, curve, is_gated)
         ctx.save_for_backward(*slopes)
         return curved * x.chunk(2, dim=1)[1] if is_gated else curved
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        kept = ctx.saved_tensors
-        return (
-            _times(kept, grad) if ctx.rule is None else _gradient(kept[0], grad, *ctx.rule),
-            None,
-            None,
-            None,
-        )
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.rule is None:
+            return _times(ctx.saved_tensors, grad), None, None, None, None
+        (x,) = ctx.saved_tensors
+        return fused_if(ctx.is_fused, _gradient)(x, grad, *ctx.rule), None, None, None, None
 
 
-@fusible
 def _value(x: Tensor, curve: _Curve, is_gated: bool) -> Tensor:
     gate, *up = x.chunk(1 + is_gated, dim=1)
     curved, _ = curve(gate, None)
     return curved.mul_(*up) if up else curved
 
 
-@fusible
 def _gradient(x: Tensor, grad: Tensor, curve: _Curve, is_gated: bool) -> Tensor:
     return _times(_slopes(x, curve, is_gated)[1], grad)
 

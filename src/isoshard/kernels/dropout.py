@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isoshard.kernels.choice import KernelChoice
+from isoshard.kernels.fusion import fused_if
 from isoshard.kernels.random import fold, key_of
-from isoshard.kernels.tuning import fusible
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -54,23 +55,22 @@ def zero_dropped(x: Tensor, kept: Tensor) -> Tensor:
     return (x.view(kept.dtype) * kept).view(x.dtype)
 
 
-def dropout(x: Tensor, mask: Mask) -> Tensor:
-    return _Dropout.apply(x, mask)
+def dropout(x: Tensor, mask: Mask, kernels: KernelChoice) -> Tensor:
+    return _Dropout.apply(x, mask, kernels.fused_dropout)
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
-        ctx.rate = mask.rate
+    def forward(ctx: Any, x: Tensor, mask: Mask, is_fused: bool) -> Tensor:
+        ctx.rate, ctx.is_fused = mask.rate, is_fused
         ctx.save_for_backward(mask.rows, mask.columns)
-        return _drop(x, *mask)
+        return fused_if(is_fused, _drop)(x, *mask)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Dropout.apply(grad, Mask(ctx.rate, *ctx.saved_tensors)), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Dropout.apply(grad, Mask(ctx.rate, *ctx.saved_tensors), ctx.is_fused), None, None
 
 
-@fusible
 def _drop(x: Tensor, rate: float, rows: Tensor, columns: Tensor) -> Tensor:
     mask = Mask(rate, rows, columns)
     return zero_dropped(x, mask.kept(x.dtype)).mul_(mask.scale)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm
 
+from isoshard.kernels.choice import KernelChoice
+from isoshard.kernels.fusion import fused_if
 from isoshard.kernels.precision import wide
-from isoshard.kernels.tuning import fusible, is_tuned
 
 
 class Width(NamedTuple):
@@ -24,32 +25,35 @@ class Width(NamedTuple):
         return (local_sums if self.complete is None else self.complete(local_sums)) / self.total
 
 
-def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width) -> Tensor:
+def normalise(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width, kernels: KernelChoice
+) -> Tensor:
     """Layer norm if there is a ``bias``, and otherwise RMS norm."""
     if width.complete is None and bias is not None:
         # On a CPU, PyTorch sums the weights' gradients in the weights' dtype.
         dtype = wide(x.dtype) if x.is_cpu else x.dtype
         return layer_norm(x, [width.total], weight.to(dtype), bias.to(dtype), eps)
-    if width.complete is None and x.is_cuda and weight.dtype is x.dtype and not is_tuned():
+    if width.complete is None and x.is_cuda and weight.dtype is x.dtype and not kernels.fused_norm:
         return rms_norm(x, [width.total], weight, eps)  # one kernel there, and many on a CPU
-    return _Norm.apply(x, weight, bias, eps, width)
+    # A row in parts needs a collective in the middle, so it is not fused.
+    return _Norm.apply(x, weight, bias, eps, width, kernels.fused_norm and width.complete is None)
 
 
 class _Norm(torch.autograd.Function):
-    """A row in parts needs a collective in the middle, so it is not fused."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width) -> Tensor:
-        out, scale, mean = (_forward if width.complete else _fused_forward)(x, weight, bias, eps, width)
-        ctx.width = width
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width, is_fused: bool
+    ) -> Tensor:
+        out, scale, mean = fused_if(is_fused, _forward)(x, weight, bias, eps, width)
+        ctx.width, ctx.is_fused = width, is_fused
         ctx.save_for_backward(x, weight, scale, mean)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale, mean = ctx.saved_tensors
-        backward = _backward if ctx.width.complete else _fused_backward
-        return *backward(grad, x, weight, scale, mean, ctx.width), None, None
+        backward = fused_if(ctx.is_fused, _backward)
+        return *backward(grad, x, weight, scale, mean, ctx.width), None, None, None
 
 
 def _forward(
@@ -83,6 +87,3 @@ def _backward(
     if mean is None:
         return grad_x.to(x.dtype), grad_weight, None
     return grad_x.sub_(means[1]).to(x.dtype), grad_weight, grad.flatten(0, -2).sum(0)
-
-
-_fused_forward, _fused_backward = fusible(_forward), fusible(_backward)

@@ -8,15 +8,19 @@ import math
 import torch
 from torch import Tensor
 
+from isoshard.kernels.choice import KernelChoice
+from isoshard.kernels.fusion import fused_if
 from isoshard.kernels.precision import cached_blocks, wide
-from isoshard.kernels.tuning import fusible
 
 LOG2_E = math.log2(math.e)
 
 
-@fusible
-def exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
+def exponentiate_(logits: Tensor, kernels: KernelChoice) -> tuple[Tensor, Tensor]:
     """Replace each row by ``exp(row) / 2**peak``, which is at most 1, and return the peaks and the sums."""
+    return fused_if(kernels.fused_softmax, _exponentiate_)(logits)
+
+
+def _exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
     dtype = wide(logits.dtype)
     if logits.numel() == 0:
         sums = logits.new_zeros(len(logits), dtype=dtype)

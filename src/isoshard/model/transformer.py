@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from isoshard.kernels.activation import ACTIVATIONS
+from isoshard.kernels.activation import activation
+from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.memo import unread_by_backward
 from isoshard.kernels.rotary import Rotation
 from isoshard.model.architecture import Architecture, Mixture
@@ -25,6 +26,7 @@ Rotate = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Parallelism:
+    kernels: KernelChoice
     layout: TensorParallel
     attend: Attend
     experts: Experts
@@ -74,7 +76,9 @@ class Stage(nn.Module):
         x = x if self.input is None else self.input(tokens)
         assert x is not None
         rotations = {
-            rotary: Rotation(tokens.positions, *rotary, x.dtype) if rotary else nn.Identity()
+            rotary: Rotation(tokens.positions, *rotary, x.dtype, self.parallelism.kernels)
+            if rotary
+            else nn.Identity()
             for rotary in set(self.rotaries)
         }
         self.parallelism.segments.rewind(len(self.layers), x)
@@ -188,7 +192,7 @@ class MLP(nn.Module):
         names = arch.names
         hidden = Hidden(arch.hidden)
         units = parallelism.layout.cut(arch.mlp)
-        self.activate = ACTIVATIONS[arch.activation]
+        self.activate = activation(arch.activation, parallelism.kernels)
         self.ends_layer = not arch.ends_in_norm
         inner = (names.gate, names.up) if arch.is_gated else (names.up,)
         self.up = parallelism.linear(hidden, [(at + name, units) for name in inner], arch.mlp_bias)
@@ -206,7 +210,7 @@ class MixtureOfExperts(nn.Module):
         names, layout, hidden = arch.names, parallelism.layout, Hidden(arch.hidden)
         self.seam, self.count = parallelism.experts, mixture.routing.experts
         units = layout.cut(mixture.units)
-        self.activate = ACTIVATIONS[arch.activation]
+        self.activate = activation(arch.activation, parallelism.kernels)
         self.router = Router(self.seam, at + names.router, arch.hidden, mixture.routing, len(mixture.layers))
         own = [f"{at}{names.experts}.{expert}." for expert in self.seam.cut(self.count).own]
         *inner, down = names.expert_projections
@@ -228,7 +232,7 @@ class Output(nn.Module):
         super().__init__()
         names, layout, hidden = arch.names, parallelism.layout, Hidden(arch.hidden)
         self.targets = parallelism.targets
-        self.activate = ACTIVATIONS[arch.activation]
+        self.activate = activation(arch.activation, parallelism.kernels)
         self.dense = Linear(layout, hidden, [(names.head_dense, hidden)], True) if names.head_dense else None
         self.norm = _norm(arch, layout, names.final_norm)
         name = names.embedding if arch.tied else names.head

@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from isoshard.kernels.gemm.linear import DENSE, Products
+from isoshard.kernels.gemm.linear import Products
 
 Region = tuple[range, ...]
 # "residual" is normal, for a block's last product, and "adapter" is normal too, scaled by its width.
@@ -101,7 +101,7 @@ class Weight(nn.Module):
         for sink in self.sinks:
             sink.add(gradient[sink.rows])
 
-    def add_product(self, grad_output: Tensor, input: Tensor, products: Products = DENSE) -> None:
+    def add_product(self, grad_output: Tensor, input: Tensor, products: Products) -> None:
         """Add the gradient that comes from ``output = input @ value.T``."""
         if [sink.rows for sink in self.sinks] == [slice(0, self.shape[0])]:
             self.sinks[0].add_product(grad_output, input, products)

@@ -9,18 +9,18 @@ from isoshard.kernels.attention.cudnn import Cudnn
 from isoshard.kernels.attention.flash import Flash
 from isoshard.kernels.attention.interface import Block, Kernel
 from isoshard.kernels.attention.tiles import Tiles
+from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.dropout import Mask
 from isoshard.kernels.memo import is_recomputed, remembered
-from isoshard.kernels.tuning import is_tuned
 
 
-def kernel_for(q: Tensor, block: Block, has_dropout: bool) -> Kernel:
+def kernel_for(q: Tensor, block: Block, has_dropout: bool, kernels: KernelChoice) -> Kernel:
     """The first that takes the case, from the fastest down."""
-    if is_tuned() and not has_dropout and Cudnn.takes(q, block):
+    if kernels.cudnn_attention and not has_dropout and Cudnn.takes(q, block):
         return Cudnn(block, q.device)
     if not has_dropout and Flash.takes(q):
         return Flash(block, q.device)
-    if is_tuned() and q.is_cuda:
+    if kernels.triton_attention and q.is_cuda:
         from isoshard.kernels.attention.triton import Triton  # only GPUs have Triton
 
         if Triton.takes(q):
@@ -28,9 +28,12 @@ def kernel_for(q: Tensor, block: Block, has_dropout: bool) -> Kernel:
     return Tiles(block, q.dtype, q.device)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, block: Block, dropout: Mask | None = None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, block: Block, dropout: Mask | None, kernels: KernelChoice
+) -> Tensor:
     """Attention whose keys are all in ``block``."""
-    return _Attend.apply(q, k, v, block, dropout, torch.is_grad_enabled())
+    kernel = kernel_for(q, block, dropout is not None, kernels)
+    return _Attend.apply(q, k, v, kernel, dropout, torch.is_grad_enabled())
 
 
 def merge(out: Tensor, summary: Tensor, other: Tensor, other_summary: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,9 +47,9 @@ def merge(out: Tensor, summary: Tensor, other: Tensor, other_summary: Tensor) ->
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, block: Block, dropout: Mask | None, needs_grad: bool
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, dropout: Mask | None, needs_grad: bool
     ) -> Tensor:
-        ctx.kernel = kernel = kernel_for(q, block, dropout is not None)
+        ctx.kernel = kernel
         operands: list[Tensor] = []
 
         def compute() -> tuple[Tensor, Tensor]:

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from isoshard.kernels.choice import KernelChoice
+from isoshard.kernels.fusion import fused_if
 from isoshard.kernels.gemm.linear import Products, into
 from isoshard.kernels.gemm.matmul import matmul
 from isoshard.kernels.precision import add_widened_
-from isoshard.kernels.tuning import fusible
 
 _VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 _MULTIPLE = 16  # of the sizes that fp8 products take
@@ -31,27 +32,31 @@ class _Operand(NamedTuple):
 class Fp8(Products):
     """For one call of a layer, whose two gradients share the work of rounding ``g``."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernels: KernelChoice) -> None:
+        super().__init__(kernels)
         self._gradients = WeakTensorKeyDictionary()
 
     def forward(self, x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
-        return into(out, _multiply(_values(x, False), _values(w, False), len(x), len(w)))
+        return into(out, _multiply(self._values(x, False), self._values(w, False), len(x), len(w)))
 
     def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
         return add_widened_(total, self.forward(x, w))
 
     def by_input(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
-        return into(out, _multiply(self._gradient(g)[0], _values(w, True), len(g), w.shape[1]))
+        return into(out, _multiply(self._gradient(g)[0], self._values(w, True), len(g), w.shape[1]))
 
     def by_weight(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return into(out, _multiply(self._gradient(g)[1], _values(x, True), g.shape[1], x.shape[1]))
+        return into(out, _multiply(self._gradient(g)[1], self._values(x, True), g.shape[1], x.shape[1]))
 
     def add_by_weight(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
         return add_widened_(total, self.by_weight(g, x))
 
+    def _values(self, x: Tensor, is_turned: bool) -> _Operand:
+        return _operands(x, _VALUES, (is_turned,), self.kernels)[0]
+
     def _gradient(self, g: Tensor) -> list[_Operand]:
         if g not in self._gradients:
-            self._gradients[g] = _operands(g, _GRADIENTS, (False, True))
+            self._gradients[g] = _operands(g, _GRADIENTS, (False, True), self.kernels)
         return self._gradients[g]
 
 
@@ -59,17 +64,15 @@ def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def _values(x: Tensor, is_turned: bool) -> _Operand:
-    return _operands(x, _VALUES, (is_turned,))[0]
-
-
-def _operands(x: Tensor, dtype: torch.dtype, turns: tuple[bool, ...]) -> list[_Operand]:
+def _operands(
+    x: Tensor, dtype: torch.dtype, turns: tuple[bool, ...], kernels: KernelChoice
+) -> list[_Operand]:
     """``x`` as it is or transposed, for each of ``turns``, padded with zeros."""
     if len(x) % _MULTIPLE or x.shape[1] % _MULTIPLE or not x.numel():
         rows, columns = (-size % _MULTIPLE if size else _MULTIPLE for size in x.shape)
         x = pad(x, (0, columns, 0, rows))
     # Triton has no e4m3 for older GPUs.
-    rounding = _round if x.is_cuda and not has_fp8(x.device) else _fused_round
+    rounding = fused_if(kernels.fused_fp8_cast and (not x.is_cuda or has_fp8(x.device)), _round)
     scale, *forms = rounding(x.detach(), dtype, turns)
     return [_Operand(form, scale) for form in forms]
 
@@ -80,9 +83,6 @@ def _round(x: Tensor, dtype: torch.dtype, turns: tuple[bool, ...]) -> list[Tenso
     scale = (largest.clamp(min=2.0**-100).view(torch.int32) & 0x7F80_0000).view(torch.float32) * 2
     rounded = (x * scale.reciprocal()).to(dtype)
     return [scale, *((rounded.t() if is_turned else rounded).contiguous() for is_turned in turns)]
-
-
-_fused_round = fusible(_round)
 
 
 def _multiply(a: _Operand, b: _Operand, rows: int, columns: int) -> Tensor:

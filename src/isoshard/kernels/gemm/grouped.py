@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.gemm.linear import Products, into
 from isoshard.kernels.gemm.matmul import add_matmul_, matmul
 from isoshard.kernels.precision import add_widened_
@@ -24,7 +25,8 @@ class Grouped(Products):
 
     is_by_row = False
 
-    def __init__(self, counts: NDArray[np.int64], device: torch.device) -> None:
+    def __init__(self, counts: NDArray[np.int64], device: torch.device, kernels: KernelChoice) -> None:
+        super().__init__(kernels)
         totals = counts.sum(axis=0)
         padded = np.maximum(-(-totals // _ROW_MULTIPLE), device.type != "cpu") * _ROW_MULTIPLE
         ends = padded.cumsum()
@@ -65,14 +67,14 @@ class Grouped(Products):
             return into(out, grouped_mm(g.t(), x, offs=self._ends).flatten(0, 1))
         out = x.new_empty(g.shape[1] * len(self._groups), x.shape[1]) if out is None else out
         for rows, place in zip(self._groups, self._stacked(out), strict=True):
-            matmul(g[rows].t(), x[rows], place)
+            matmul(g[rows].t(), x[rows], place, self.kernels)
         return out
 
     def add_by_weight(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
         if _is_fused(g, x):
             return add_widened_(total, self.by_weight(g, x))
         for rows, place in zip(self._groups, self._stacked(total), strict=True):
-            add_matmul_(place, g[rows].t(), x[rows])
+            add_matmul_(place, g[rows].t(), x[rows], self.kernels)
         return total
 
     def _by_group(self, x: Tensor, matrices: Tensor, out: Tensor | None) -> Tensor:
@@ -80,7 +82,7 @@ class Grouped(Products):
             return into(out, grouped_mm(x, matrices, offs=self._ends))
         out = x.new_empty(len(x), matrices.shape[2]) if out is None else out
         for rows, matrix in zip(self._groups, matrices, strict=True):
-            matmul(x[rows], matrix, out[rows])
+            matmul(x[rows], matrix, out[rows], self.kernels)
         return out
 
     def _stacked(self, w: Tensor) -> Tensor:

@@ -6,11 +6,15 @@ An ``out`` or a ``total`` may have a wider dtype than they.
 
 from torch import Tensor
 
+from isoshard.kernels.choice import PLAIN, KernelChoice
 from isoshard.kernels.gemm.matmul import add_matmul_, matmul
 
 
 class Products:
     is_by_row = True  # whether any of the rows can be taken without the rest
+
+    def __init__(self, kernels: KernelChoice) -> None:
+        self.kernels = kernels
 
     def arrange(self, rows: Tensor) -> Tensor:
         """From the order in which rows arrive to the one that the products take."""
@@ -23,22 +27,22 @@ class Products:
         return len(w)
 
     def forward(self, x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
-        return matmul(x, w.t(), out)
+        return matmul(x, w.t(), out, self.kernels)
 
     def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
-        return add_matmul_(total, x, w.t())
+        return add_matmul_(total, x, w.t(), self.kernels)
 
     def by_input(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
-        return matmul(g, w, out)
+        return matmul(g, w, out, self.kernels)
 
     def by_weight(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return matmul(g.t(), x, out)
+        return matmul(g.t(), x, out, self.kernels)
 
     def add_by_weight(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
-        return add_matmul_(total, g.t(), x)
+        return add_matmul_(total, g.t(), x, self.kernels)
 
 
-DENSE = Products()
+DENSE = Products(PLAIN)
 
 
 def into(out: Tensor | None, result: Tensor) -> Tensor:

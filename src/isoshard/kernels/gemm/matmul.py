@@ -12,24 +12,24 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from isoshard.kernels.choice import PLAIN, KernelChoice
 from isoshard.kernels.precision import add_widened_
-from isoshard.kernels.tuning import is_tuned
 
 _ONEDNN_MULTIPLIES = 1 << 20  # smaller products do not repay its cost per call
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, kernels: KernelChoice = PLAIN) -> Tensor:
     """``a @ b`` for two matrices, outside autograd. ``out`` may have a wider dtype."""
     if out is None or out.dtype is a.dtype:
         return _run(partial(torch.mm, out=out), a, b)
-    return torch.mm(a, b, out.dtype, out=out) if _widens_inside(a) else out.copy_(matmul(a, b))
+    return torch.mm(a, b, out.dtype, out=out) if _widens_inside(a, kernels) else out.copy_(matmul(a, b))
 
 
-def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def add_matmul_(total: Tensor, a: Tensor, b: Tensor, kernels: KernelChoice = PLAIN) -> Tensor:
     """``total += a @ b``. ``total`` may have a wider dtype."""
     if total.dtype is a.dtype:
         return _run(total.addmm_, a, b)
-    if _widens_inside(a):
+    if _widens_inside(a, kernels):
         return torch.addmm(total, a, b, total.dtype, out=total)
     return add_widened_(total, matmul(a, b))
 
@@ -43,7 +43,10 @@ def batched_matmul(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
 
 @contextmanager
 def exact_sums() -> Iterator[None]:
-    """Left to itself, cuBLAS may cut a long sum in parts and add those in bf16."""
+    """Forbid cuBLAS to cut a long sum in parts and add those in bf16.
+
+    PyTorch offers this only as a flag of the whole process, so the caller's value is put back afterwards.
+    """
     settings = torch.backends.cuda.matmul
     before = settings.allow_bf16_reduced_precision_reduction
     settings.allow_bf16_reduced_precision_reduction = False
@@ -53,9 +56,9 @@ def exact_sums() -> Iterator[None]:
         settings.allow_bf16_reduced_precision_reduction = before
 
 
-def _widens_inside(a: Tensor) -> bool:
+def _widens_inside(a: Tensor, kernels: KernelChoice) -> bool:
     """Only cuBLAS can give a 16-bit product's own fp32 sums, which saves rounding and reading them."""
-    return is_tuned() and a.is_cuda and a.numel() > 0
+    return kernels.fp32_gemm_output and a.is_cuda and a.numel() > 0
 
 
 def _run(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:

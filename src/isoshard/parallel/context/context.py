@@ -12,6 +12,7 @@ from torch import Tensor
 from isoshard import collectives
 from isoshard.errors import InputError
 from isoshard.kernels.attention.interface import Reach
+from isoshard.kernels.choice import PLAIN
 from isoshard.kernels.dropout import DropoutSite
 from isoshard.kernels.random import key_of
 from isoshard.kernels.upload import upload
@@ -91,7 +92,7 @@ class Context:
         reach = self._reach if window is None else Reach.of(self._causal, _whole_number("window", window, 1))
         heads = Heads(0, (q.shape[1] // k.shape[1],) * k.shape[1])
         with torch.autocast(q.device.type, enabled=False):
-            return Ulysses(mesh.ulysses, Ring(mesh.cp))(q, k, v, self._ring_spans, heads, reach, site)
+            return Ulysses(mesh.ulysses, Ring(mesh.cp, PLAIN))(q, k, v, self._ring_spans, heads, reach, site)
 
     def _indices(self, token_spans: TokenSpans) -> Tensor:
         documents, positions = token_spans.coordinates(self._mesh.device)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from isoshard.kernels.attention.dispatch import attend, kernel_for, merge
 from isoshard.kernels.attention.interface import Block, Kernel, Reach
+from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.dropout import DropoutSite, Mask
 from isoshard.kernels.memo import remembered
 from isoshard.mesh.axis import Axis, Pending
@@ -28,6 +29,7 @@ class Ring:
     """Where no document is cut, as on a ring of one, it is local attention."""
 
     axis: Axis
+    kernels: KernelChoice
 
     def __call__(
         self,
@@ -40,9 +42,9 @@ class Ring:
         site: DropoutSite | None,
     ) -> Tensor:
         plan = plan_ring(ring_spans, self.axis.rank, reach, heads.groups, q.device)
-        call = _Call(self.axis, plan, ring_spans[self.axis.rank], heads, site)
+        call = _Call(self.axis, self.kernels, plan, ring_spans[self.axis.rank], heads, site)
         if not plan.hops:
-            return attend(q, k, v, plan.own, call.mask())
+            return attend(q, k, v, plan.own, call.mask(), self.kernels)
         return _Ring.apply(q, torch.stack([k, v], dim=1), call)
 
 
@@ -51,6 +53,7 @@ class _Call:
     """``kv`` is ``[tokens, 2, heads, d]``, so that a token's key and value travel together."""
 
     axis: Axis
+    kernels: KernelChoice
     plan: RingPlan
     token_spans: TokenSpans
     heads: Heads
@@ -121,11 +124,10 @@ class _Call:
         keys = keys.index_select(0, visit.keys)
         return self._prepared(visit.block, q, keys, mask, summary)
 
-    @staticmethod
     def _prepared(
-        block: Block, q: Tensor, kv: Tensor, mask: Mask | None, summary: Tensor | None
+        self, block: Block, q: Tensor, kv: Tensor, mask: Mask | None, summary: Tensor | None
     ) -> tuple[Kernel, list[Tensor]]:
-        kernel = kernel_for(q, block, mask is not None)
+        kernel = kernel_for(q, block, mask is not None, self.kernels)
         return kernel, kernel.prepare(q, kv[:, 0], kv[:, 1], mask, summary)
 
 

@@ -62,7 +62,7 @@ class Experts:
         arriving = counts[:, :, cut.own.start : cut.own.stop]
         sent = np.add.reduceat(counts[joined.rank, axis.rank], [span.start for span in cut.spans])
         moves = Moves(sent.tolist(), arriving[joined.rank].sum(axis=1).tolist())
-        products = Grouped(arriving.reshape(-1, len(cut.own)), choices.device)
+        products = Grouped(arriving.reshape(-1, len(cut.own)), choices.device, self.layout.kernels)
         rows = Rows(arriving.sum(axis=(1, 2)).tolist(), products)
         return Dispatch(
             Route(axis, moves, Permutation.sorting(choices.t().flatten())), rows, choices.shape[1]

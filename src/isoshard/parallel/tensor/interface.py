@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from isoshard.kernels.choice import KernelChoice
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.layout import even_sizes
 from isoshard.parallel.tokens import Rows, Tokens
@@ -70,6 +71,10 @@ class TensorParallel(Protocol):
     elementwise work, norms and the calls below touch them. *Inner* ones hold the tokens of
     ``tokens.positions``, for this rank's span of a ``Cut``.
     """
+
+    @property
+    def kernels(self) -> KernelChoice:
+        """The kernels that its products, and the layers built on it, run."""
 
     @property
     def features(self) -> Axis:

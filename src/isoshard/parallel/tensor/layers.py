@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from isoshard.kernels.dropout import dropout
 from isoshard.kernels.gemm.fp8 import Fp8
+from isoshard.kernels.gemm.linear import DENSE, Products
 from isoshard.kernels.norm import Width, normalise
 from isoshard.kernels.precision import wide
 from isoshard.mesh.axis import Axis
@@ -64,7 +65,8 @@ class Linear(nn.Module):
         self.adapter = Adapter(layout, source, targets, lora) if lora else None
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        rows = Rows(rows.sizes, Fp8()) if self.is_fp8 else rows
+        if rows.products is DENSE:  # The experts' rows come with grouped products of their own.
+            rows = Rows(rows.sizes, (Fp8 if self.is_fp8 else Products)(self.layout.kernels))
         out = self.layout.project(x, self.weight, self.source, self.target, rows)
         if self.adapter is not None:
             out = self.adapter(x, out, rows)
@@ -87,7 +89,7 @@ class Norm(nn.Module):
         offset: float = 0.0,
     ) -> None:
         super().__init__()
-        self.eps, self.offset = eps, offset
+        self.eps, self.offset, self.kernels = eps, offset, layout.kernels
         self.weight = layout.weight([(f"{name}.weight", (features,))], "zeros" if offset else "ones")
         self.bias = layout.weight([(f"{name}.bias", (features,))], "zeros") if centred else None
         axis = layout.features
@@ -96,7 +98,9 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.weight().to(wide(x.dtype)) + self.offset if self.offset else self.weight()
-        return normalise(x, gain, None if self.bias is None else self.bias(), self.eps, self.width)
+        return normalise(
+            x, gain, None if self.bias is None else self.bias(), self.eps, self.width, self.kernels
+        )
 
 
 class Dropout(nn.Module):
@@ -104,7 +108,7 @@ class Dropout(nn.Module):
 
     def __init__(self, layout: TensorParallel, name: str, hidden: int, rate: float) -> None:
         super().__init__()
-        self.name, self.rate = name, rate
+        self.name, self.rate, self.kernels = name, rate, layout.kernels
         self.features = own_features(layout, hidden)
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
@@ -112,7 +116,7 @@ class Dropout(nn.Module):
             return x
         documents, positions = tokens.held.coordinates(x.device)
         features = torch.arange(self.features.start, self.features.stop, device=x.device)
-        return dropout(x, site.mask((documents[:, None], positions[:, None]), features))
+        return dropout(x, site.mask((documents[:, None], positions[:, None]), features), self.kernels)
 
 
 @dataclass(frozen=True)

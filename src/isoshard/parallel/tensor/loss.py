@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from isoshard.kernels.choice import KernelChoice
+from isoshard.kernels.gemm.linear import Products
 from isoshard.kernels.gemm.matmul import add_matmul_, matmul
 from isoshard.kernels.precision import wide
 from isoshard.kernels.softmax import LOG2_E, exponentiate_
@@ -31,10 +33,18 @@ def chunk_rows(words: float, hidden: int, is_gpu: bool) -> float:
 
 
 def cross_entropy(
-    x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float, exchange: Exchange
+    x: Tensor,
+    head: Weight,
+    bias: Weight | None,
+    tokens: Tokens,
+    scale: float,
+    exchange: Exchange,
+    kernels: KernelChoice,
 ) -> Tensor:
     """``scale`` times the summed loss of predicting the targets, whose hidden rows ``x`` holds a share of."""
-    return _CrossEntropy.apply(x, head.value, head, bias, tokens, scale, exchange, torch.is_grad_enabled())
+    return _CrossEntropy.apply(
+        x, head.value, head, bias, tokens, scale, exchange, kernels, torch.is_grad_enabled()
+    )
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -48,6 +58,7 @@ class _CrossEntropy(torch.autograd.Function):
         tokens: Tokens,
         scale: float,
         exchange: Exchange,
+        kernels: KernelChoice,
         needs_grad: bool,
     ) -> Tensor:
         vocabulary, targets = own_ids(head, exchange.axis), tokens.target_ids
@@ -61,17 +72,17 @@ class _CrossEntropy(torch.autograd.Function):
         grad_weights: list[Tensor] = []
         for index, (rows, (ids, sizes)) in enumerate(zip(x.tensor_split(count), chunks, strict=True)):
             whole = exchange.enter(rows, sizes).wait()
-            chunk = _Chunk(whole, weights, logits, ids - vocabulary.own.start, exchange.axis, scale)
+            chunk = _Chunk(whole, weights, logits, ids - vocabulary.own.start, exchange.axis, scale, kernels)
             loss += chunk.loss
             if needs_grad and index < count - 1:
                 grad_rows.append(exchange.leave(chunk.grad_rows(value), sizes).wait())
                 for place, operand in enumerate(chunk.operands(0 if head.is_frozen else len(weights))):
                     if index:
-                        add_matmul_(grad_weights[place], chunk.weights.t(), operand)
+                        add_matmul_(grad_weights[place], chunk.weights.t(), operand, kernels)
                     else:
                         total = loss.new_empty(len(value), operand.shape[1])
-                        grad_weights.append(matmul(chunk.weights.t(), operand, total))
-        ctx.weights = weights
+                        grad_weights.append(matmul(chunk.weights.t(), operand, total, kernels))
+        ctx.weights, ctx.products = weights, Products(kernels)
         ctx.earlier = grad_rows, grad_weights
         ctx.last = chunk, exchange, sizes
         return loss
@@ -86,10 +97,10 @@ class _CrossEntropy(torch.autograd.Function):
             weight.add_gradient(grad_weights.pop(0).mul_(grad).view(weight.shape))
         last_rows = exchange.leave(chunk.grad_rows(head.value), sizes)
         rows, *factors = chunk.operands(len(ctx.weights), grad)
-        head.add_product(chunk.weights, rows)
+        head.add_product(chunk.weights, rows, ctx.products)
         if bias and not head.is_frozen:
             bias[0].add_gradient(matmul(factors[0].t(), chunk.weights)[0])
-        return torch.cat([*grad_rows, last_rows.wait()]).mul_(grad), *(None,) * 7
+        return torch.cat([*grad_rows, last_rows.wait()]).mul_(grad), *(None,) * 8
 
 
 class _Chunk:
@@ -100,7 +111,14 @@ class _Chunk:
     """
 
     def __init__(
-        self, rows: Tensor, weights: list[Weight], buffer: Tensor, columns: Tensor, axis: Axis, scale: float
+        self,
+        rows: Tensor,
+        weights: list[Weight],
+        buffer: Tensor,
+        columns: Tensor,
+        axis: Axis,
+        scale: float,
+        kernels: KernelChoice,
     ) -> None:
         head, *bias = (weight.value for weight in weights)
         padded = _padded(rows)
@@ -115,7 +133,7 @@ class _Chunk:
         target = rows.new_zeros(count, dtype=wide(rows.dtype))
         if width:
             target = torch.where(is_mine, self.weights[at_targets].to(target.dtype) * LOG2_E, target)
-        peaks, sums = exponentiate_(self.weights[:count])
+        peaks, sums = exponentiate_(self.weights[:count], kernels)
 
         mine = torch.stack([peaks + sums.log2(), target])[None]
         log2_sums, targets = axis.gather(mine, [1] * axis.size).wait().unbind(1)

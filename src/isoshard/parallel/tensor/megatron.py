@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.memo import remembered
-from isoshard.kernels.tuning import is_tuned
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.parallel.tensor.embedding import embed
 from isoshard.parallel.tensor.interface import Cut, Dimension, Hidden, Part, Vocabulary, place_weight
@@ -33,6 +33,7 @@ from isoshard.parallel.weights import Fill, Region, Weight
 @dataclass(frozen=True)
 class TensorParallel1D:
     axis: Axis
+    kernels: KernelChoice
     sequence_parallel: bool = True
 
     @property
@@ -69,11 +70,11 @@ class TensorParallel1D:
     ) -> Tensor:
         if isinstance(source, Cut):
             return _ProjectOut.apply(x, weight.value, weight, self, rows)
-        layout = self if isinstance(target, Cut) else TensorParallel1D(self.axis.alone())
+        layout = self if isinstance(target, Cut) else TensorParallel1D(self.axis.alone(), self.kernels)
         return _ProjectIn.apply(x, weight.value, weight, layout, rows)
 
     def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
-        return cross_entropy(x, head, bias, tokens, scale, self)
+        return cross_entropy(x, head, bias, tokens, scale, self, self.kernels)
 
     @property
     def panels(self) -> int:
@@ -94,7 +95,9 @@ def _region(dimensions: tuple[Dimension, ...], index: int) -> Region:
 
 def _is_piecewise(layout: TensorParallel1D, rows: Rows) -> bool:
     transport = layout.sequence.transport
-    return is_tuned() and rows.products.is_by_row and transport is not None and transport.overlaps
+    return (
+        layout.kernels.tp_overlap and rows.products.is_by_row and transport is not None and transport.overlaps
+    )
 
 
 def _enter_and_multiply(

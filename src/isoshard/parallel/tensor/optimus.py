@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from isoshard import collectives
+from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.memo import remembered
 from isoshard.kernels.precision import wide
 from isoshard.mesh.axis import Axis, Pending
@@ -30,6 +31,7 @@ from isoshard.parallel.weights import Fill, Region, Weight
 class TensorParallel2D:
     axis: Axis  # all of the grid, row after row
     grid: Grid
+    kernels: KernelChoice
 
     @property
     def features(self) -> Axis:
@@ -64,7 +66,8 @@ class TensorParallel2D:
         return _Project.apply(x, weight.value, weight, panels, isinstance(source, Hidden))
 
     def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
-        return cross_entropy(x, head, bias, tokens, scale, _Exchange(self.axis, self.grid, head.shape[1]))
+        exchange = _Exchange(self.axis, self.grid, head.shape[1])
+        return cross_entropy(x, head, bias, tokens, scale, exchange, self.kernels)
 
     def _by_column(self, dimension: Dimension) -> Cut:
         return dimension if isinstance(dimension, Cut) else self.cut(dimension.total)
