@@ -62,13 +62,13 @@ def dropout(x: Tensor, mask: Mask, kernels: KernelChoice) -> Tensor:
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Mask, is_fused: bool) -> Tensor:
-        ctx.rate, ctx.is_fused = mask.rate, is_fused
-        ctx.save_for_backward(mask.rows, mask.columns)
+        # The mask is small. Saved for backward, it would make recompute replay all that comes before it.
+        ctx.mask, ctx.is_fused = mask, is_fused
         return fused_if(is_fused, _drop)(x, *mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Dropout.apply(grad, Mask(ctx.rate, *ctx.saved_tensors), ctx.is_fused), None, None
+        return _Dropout.apply(grad, ctx.mask, ctx.is_fused), None, None
 
 
 def _drop(x: Tensor, rate: float, rows: Tensor, columns: Tensor) -> Tensor:

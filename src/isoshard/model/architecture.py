@@ -106,11 +106,6 @@ class Architecture:
     def rotary_in(self, layer: int) -> Rotary | None:
         return self.windowed_rotary if self.windowed_rotary and self.windows[layer] else self.rotary
 
-    @property
-    def ends_in_norm(self) -> bool:
-        """Whether a branch's last product feeds a norm, whose backward then needs it."""
-        return self.post_norm or self.names.mlp_out_norm is not None
-
     def mixture_in(self, layer: int) -> Mixture | None:
         return self.mixture if self.mixture and layer in self.mixture.layers else None
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from isoshard.kernels.activation import activation
 from isoshard.kernels.choice import KernelChoice
-from isoshard.kernels.memo import unread_by_backward
 from isoshard.kernels.rotary import Rotation
 from isoshard.model.architecture import Architecture, Mixture
 from isoshard.parallel.context.interface import Attend, split_heads
@@ -193,15 +192,13 @@ class MLP(nn.Module):
         hidden = Hidden(arch.hidden)
         units = parallelism.layout.cut(arch.mlp)
         self.activate = activation(arch.activation, parallelism.kernels)
-        self.ends_layer = not arch.ends_in_norm
         inner = (names.gate, names.up) if arch.is_gated else (names.up,)
         self.up = parallelism.linear(hidden, [(at + name, units) for name in inner], arch.mlp_bias)
         self.down = parallelism.linear(units, [(at + names.down, hidden)], arch.mlp_bias)
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         units = cheap(self.activate, self.up(x, tokens.rows))
-        with unread_by_backward(self.ends_layer):
-            return self.down(units, tokens.rows)
+        return self.down(units, tokens.rows)
 
 
 class MixtureOfExperts(nn.Module):

@@ -34,7 +34,8 @@ def _tensor(case: Case) -> float:
     ends = whole * (1 + work.target_share) * (1 + backward) + 2 * work.wide * targets * size * (size - 1)
     # A second run skips the MLP's last product, unless a norm or the experts' shares need its result.
     again = _replays(case)
-    last_again = _replays(case) * max(arch.ends_in_norm, work.expert_share)
+    feeds_norm = arch.post_norm or arch.names.mlp_out_norm is not None
+    last_again = _replays(case) * max(feeds_norm, work.expert_share)
     if case.is_grid:
         return ends + arch.layers * _grid_layer(case, again, last_again) + _grid_ends(case)
     if case.copies > 1:

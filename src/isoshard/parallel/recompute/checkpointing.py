@@ -45,7 +45,7 @@ def recompute(
     if axis is not None:
         _require_alike(moved, axis)
     stash = Stash(moved, axis, fresh_room(offload), _earlier_stash(moved))
-    result = run_segment(fn, args, kwargs, moved, stash)
+    result = run_segment(fn, args, kwargs, moved, stash.fetch)
     for x in tree_leaves(result):
         if isinstance(x, Tensor) and x.grad_fn is not None and moved:
             _metadata(x.grad_fn)[_MARK] = weakref.ref(stash)
@@ -57,10 +57,10 @@ def run_segment(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     moved: Sequence[Tensor],
-    stash: Stash,
+    fetch: Callable[[], list[Tensor]],
     **options: Any,
 ) -> T:
-    """Checkpoint a call. The second run takes ``moved`` from ``stash``, the rest as they are.
+    """Checkpoint a call. The second run takes ``moved`` from ``fetch``, the rest as they are.
 
     ``options`` are those of PyTorch's ``checkpoint``.
     """
@@ -75,7 +75,7 @@ def run_segment(
         if first_run:
             given, named = first_run.pop()
         else:
-            again = [*stash.fetch(), *stayed]
+            again = [*fetch(), *stayed]
             given, named = tree_unflatten([x if n is None else again[n] for n, x in template], structure)
         return fn(*given, **named)
 

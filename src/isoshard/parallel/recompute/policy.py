@@ -11,15 +11,18 @@ full       nothing                              the whole layer
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
-from isoshard.kernels.memo import Kind, Memo, remembered, unread_by_backward
+from isoshard.kernels.memo import Kind, Memo
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.recompute.checkpointing import run_segment
+from isoshard.parallel.recompute.early_save import save_early, saved_by
 from isoshard.parallel.recompute.selective import keeping_recipes
 from isoshard.parallel.recompute.stash import Stash
 from isoshard.parallel.tensor.interface import TensorParallel
@@ -59,60 +62,52 @@ class RecomputePolicy:
     def run(self, layer: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
         if self._mode == "none" or not torch.is_grad_enabled():
             return layer(x, *rest)
-        memo = Memo(_KEPT.get(self._mode, ()))
-
-        def remembering(x: Tensor) -> Tensor:
-            with memo.running():
-                return layer(x, *rest)
-
         axis = self._copies if self._copies.size > 1 else None
         self._latest = stash = Stash([x], axis, lambda _: self._free.pop(), self._latest)
         if self._mode == "selective":
-            with keeping_recipes(x, lambda: stash.fetch()[0]):
-                return remembering(x)
-        # The layers' random numbers are a function of coordinates, so there is nothing to replay or check.
-        return run_segment(
-            remembering, (x,), {}, [x], stash, preserve_rng_state=False, determinism_check="none"
-        )
+            with keeping_recipes(x, lambda: stash.fetch()[0]), Memo(()).running():
+                return layer(x, *rest)
+        return _checkpoint(lambda x: layer(x, *rest), x, lambda: stash.fetch()[0], _KEPT[self._mode])
 
     def finish_in_tiles(self, block: TokenWise, x: Tensor, tokens: Tokens) -> Tensor:
         """A segment's last block. If it will run again anyway, it runs on a tile of tokens at a time."""
         count = math.ceil(max(tokens.sizes) * self._joined / (TILE_TOKENS * (1 if x.is_cpu else 4)))
-        if count <= 1 or self._mode not in _KEPT:
+        if count <= 1 or self._mode not in _KEPT or not x.requires_grad:
             return block(x, tokens)
-        return _InTiles.apply(x, block, tokens.tiles(count))
+        # Each tile is checkpointed by itself. The layer saves only the tiles' whole input, so its own replay
+        # stops here, unless what follows the tiles saves a tensor.
+        whole = cache(partial(saved_by, save_early(x, x)))
+
+        def fetch(index: int) -> Tensor:
+            saved = whole()
+            assert saved is not None
+            return saved.tensor_split(count)[index]
+
+        sizes = even_sizes(len(x), count)
+        # These hooks hide from the layer's checkpoint the dummy tensor that PyTorch 2.11 saves for a tile's.
+        with saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            outputs = [
+                _checkpoint(partial(_on_tile, block, tile), rows, partial(fetch, index), ())
+                for index, (rows, tile) in enumerate(zip(x.split(sizes), tokens.tiles(count), strict=True))
+            ]
+        return torch.cat(outputs)
 
 
-class _InTiles(torch.autograd.Function):
-    """The block's weights take their gradients by their sinks, so only ``x`` needs one from here."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, block: TokenWise, tiles: list[Tokens]) -> Tensor:
-        ctx.block, ctx.tiles = block, [(tile, Memo(())) for tile in tiles]
-        ctx.save_for_backward(x)
-
-        def compute() -> tuple[Tensor]:
-            out = torch.empty_like(x)
-            for (tile, memo), rows, place in zip(ctx.tiles, *_tiled(len(tiles), x, out), strict=True):
-                with memo.running(), unread_by_backward(False):
-                    place.copy_(block(rows, tile))
-            return (out,)
-
-        with unread_by_backward():
-            return remembered("product", compute)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (x,), grad_x = ctx.saved_tensors, torch.empty_like(grad)
-        for (tile, memo), *parts in zip(ctx.tiles, *_tiled(len(ctx.tiles), x, grad, grad_x), strict=True):
-            rows, upstream, place = parts
-            with torch.enable_grad(), memo.running():
-                out = ctx.block(rows.requires_grad_(), tile)
-            out.backward(upstream)
-            place.copy_(rows.grad)
-            rows.grad = None
-        return grad_x, None, None
+def _on_tile(block: TokenWise, tile: Tokens, x: Tensor) -> Tensor:
+    return block(x, tile)
 
 
-def _tiled(count: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    return [x.detach().tensor_split(count) for x in tensors]
+def _checkpoint(
+    function: Callable[[Tensor], Tensor], x: Tensor, fetch: Callable[[], Tensor], kept: tuple[Kind, ...]
+) -> Tensor:
+    """Return ``function(x)``. Backward replays it on ``fetch()``, but for results of the ``kept`` kinds."""
+    memo = Memo(kept)
+
+    def remembering(x: Tensor) -> Tensor:
+        with memo.running():
+            return function(x)
+
+    # The layers' random numbers are a function of coordinates, so there is nothing to replay or check.
+    return run_segment(
+        remembering, (x,), {}, [x], lambda: [fetch()], preserve_rng_state=False, determinism_check="none"
+    )

@@ -67,9 +67,10 @@ class Linear(nn.Module):
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         if rows.products is DENSE:  # The experts' rows come with grouped products of their own.
             rows = Rows(rows.sizes, (Fp8 if self.is_fp8 else Products)(self.layout.kernels))
+        # The adapter runs first, so that recompute can stop before the product.
+        update = None if self.adapter is None else self.adapter(x, rows)
         out = self.layout.project(x, self.weight, self.source, self.target, rows)
-        if self.adapter is not None:
-            out = self.adapter(x, out, rows)
+        out = out if update is None else update.add_(out)
         return out if self.bias is None else out + self.bias()
 
 

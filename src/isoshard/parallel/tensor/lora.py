@@ -31,7 +31,7 @@ class Lora(NamedTuple):
 
 
 class Adapter(nn.Module):
-    """Adds ``scale * x @ A.T @ B.T`` to each of a ``Linear``'s targets. Targets of one name share an A."""
+    """Gives ``scale * x @ A.T @ B.T`` for each of a ``Linear``'s targets. Targets of one name share an A."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Adapter(nn.Module):
         self.up = layout.weight([(name + UP, (target, middle)) for name, target in targets], "zeros")
         self.heights = [sum(box.shape[0] for box in self.up.boxes if box.name == name + UP) for name in names]
 
-    def forward(self, x: Tensor, out: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
         layout, middle = self.layout, x @ self.down().t()
         sizes = rows.sizes if layout.sequence.size > 1 else [len(middle)]
         # Every rank along ``features`` has a term of the sum, and then makes its own use of it.
@@ -62,6 +62,5 @@ class Adapter(nn.Module):
             middle = collectives.all_reduce(
                 collectives.reduce_scatter(middle, layout.sequence, 0, sizes=sizes), layout.copies
             )
-        return torch.addmm(
-            out, middle, torch.block_diag(*self.up().split(self.heights)).t(), alpha=self.scale
-        )
+        up = torch.block_diag(*self.up().split(self.heights))
+        return torch.addmm(middle.new_zeros(()), middle, up.t(), beta=0, alpha=self.scale)

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels.choice import KernelChoice
-from isoshard.kernels.memo import remembered
 from isoshard.mesh.axis import Axis, Pending
+from isoshard.parallel.recompute.early_save import save_early, saved_by
 from isoshard.parallel.tensor.embedding import embed
 from isoshard.parallel.tensor.interface import Cut, Dimension, Hidden, Part, Vocabulary, place_weight
 from isoshard.parallel.tensor.loss import cross_entropy
@@ -69,7 +69,8 @@ class TensorParallel1D:
         self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
     ) -> Tensor:
         if isinstance(source, Cut):
-            return _ProjectOut.apply(x, weight.value, weight, self, rows)
+            receipt = save_early(None if weight.is_frozen else x, weight.value)
+            return _ProjectOut.apply(x, receipt, weight, self, rows)
         layout = self if isinstance(target, Cut) else TensorParallel1D(self.axis.alone(), self.kernels)
         return _ProjectIn.apply(x, weight.value, weight, layout, rows)
 
@@ -122,9 +123,7 @@ class _ProjectIn(torch.autograd.Function):
 
         ctx.arguments = weight, layout, *rows
         ctx.save_for_backward(None if weight.is_frozen else x)
-        return remembered("product", lambda: _enter_and_multiply(layout, x, rows, multiply, len(value))[1:])[
-            0
-        ]
+        return _enter_and_multiply(layout, x, rows, multiply, len(value))[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -139,21 +138,18 @@ class _ProjectIn(torch.autograd.Function):
 class _ProjectOut(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: TensorParallel1D, rows: Rows
+        ctx: Any, x: Tensor, receipt: Tensor, weight: Weight, layout: TensorParallel1D, rows: Rows
     ) -> Tensor:
-        def compute() -> tuple[Tensor]:
-            multiply = partial(rows.products.forward, w=value)
-            if _is_piecewise(layout, rows):
-                return (multiply_and_scatter(layout.axis, x, rows.sizes, multiply),)
-            return (layout.leave(rows.products.restore(multiply(x)), rows.sizes).wait(),)
-
-        ctx.arguments = weight, layout, rows
-        ctx.save_for_backward(None if weight.is_frozen else x)
-        return remembered("product", compute)[0]
+        ctx.arguments = receipt, weight, layout, rows
+        multiply = partial(rows.products.forward, w=weight.value)
+        if _is_piecewise(layout, rows):
+            return multiply_and_scatter(layout.axis, x, rows.sizes, multiply)
+        return layout.leave(rows.products.restore(multiply(x)), rows.sizes).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, layout, rows) = ctx.saved_tensors, ctx.arguments
+        receipt, weight, layout, rows = ctx.arguments
+        x = saved_by(receipt)
 
         def multiply(some: Tensor, out: Tensor | None) -> Tensor:
             return rows.products.by_input(some, weight.value, out)

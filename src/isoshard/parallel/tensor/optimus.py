@@ -14,11 +14,11 @@ from torch import Tensor
 
 from isoshard import collectives
 from isoshard.kernels.choice import KernelChoice
-from isoshard.kernels.memo import remembered
 from isoshard.kernels.precision import wide
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.mesh import Grid
+from isoshard.parallel.recompute.early_save import save_early, saved_by
 from isoshard.parallel.tensor.embedding import embed
 from isoshard.parallel.tensor.interface import Cut, Dimension, Hidden, Part, Whole, place_weight
 from isoshard.parallel.tensor.loss import cross_entropy
@@ -63,7 +63,11 @@ class TensorParallel2D:
     ) -> Tensor:
         by_column = list(map(len, self._by_column(source).spans))
         panels = Panels(self.grid, by_column, even_sizes(source.total, self.grid.column.size), rows.products)
-        return _Project.apply(x, weight.value, weight, panels, isinstance(source, Hidden))
+        is_inward = isinstance(source, Hidden)
+        with torch.no_grad():
+            operand = rows.products.arrange(x) if is_inward else x
+        receipt = save_early(None if weight.is_frozen else operand, weight.value)
+        return _Project.apply(x, operand, receipt, weight, panels, is_inward)
 
     def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
         exchange = _Exchange(self.axis, self.grid, head.shape[1])
@@ -110,24 +114,20 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, value: Tensor, weight: Weight, panels: Panels, is_inward: bool
+        ctx: Any, x: Tensor, operand: Tensor, receipt: Tensor, weight: Weight, panels: Panels, is_inward: bool
     ) -> Tensor:
-        def compute() -> tuple[Tensor]:
-            out = panels.ab(x, value)
-            return (out if is_inward else panels.products.restore(out),)
-
-        x = panels.products.arrange(x) if is_inward else x
-        ctx.arguments = weight, panels, is_inward
-        ctx.save_for_backward(None if weight.is_frozen else x)
-        return remembered("product", compute)[0]
+        ctx.arguments = receipt, weight, panels, is_inward
+        out = panels.ab(operand, weight.value)
+        return out if is_inward else panels.products.restore(out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, panels, is_inward) = ctx.saved_tensors, ctx.arguments
+        receipt, weight, panels, is_inward = ctx.arguments
+        x = saved_by(receipt)
         grad = grad if is_inward else panels.products.arrange(grad)
         if x is not None:
             weight.add_gradient(
                 panels.atb(x, grad, panels.workspace.get("gradient", weight.shape, wide(x.dtype)))
             )
         grad_x = panels.abt(grad, weight.value)
-        return panels.products.restore(grad_x) if is_inward else grad_x, None, None, None, None
+        return panels.products.restore(grad_x) if is_inward else grad_x, None, None, None, None, None
