@@ -50,8 +50,11 @@ def _time(arch, packings: list[list[int]], is_tuned: bool, device: str):
 
 def _seconds(arch, lengths: list[int], ranks: int, rank: int, device: str, kernels) -> float:
     """By the host's clock, so that a rank which cannot keep its device busy shows as slow."""
-    ring, reach = Ring(lone_mesh(Layout(cp=ranks), device, rank, fills=False).ring, kernels), arch.reaches[0]
-    ring_spans = place(dict(enumerate(lengths)), ranks, [reach])
+    ring, window_size = (
+        Ring(lone_mesh(Layout(cp=ranks), device, rank, fills=False).ring, kernels),
+        arch.window_sizes[0],
+    )
+    ring_spans = place(dict(enumerate(lengths)), ranks, [window_size])
     heads = Heads(0, (arch.heads // arch.kv_heads,) * arch.kv_heads)
     grad, *inputs = (
         torch.randn(len(ring_spans[rank]), count, arch.head_size, dtype=torch.bfloat16, device=device)
@@ -60,7 +63,7 @@ def _seconds(arch, lengths: list[int], ranks: int, rank: int, device: str, kerne
     q, k, v = (x.requires_grad_() for x in inputs)
 
     def step(_):
-        torch.autograd.grad(ring(q, k, v, ring_spans, heads, reach, None), (q, k, v), grad)
+        torch.autograd.grad(ring(q, k, v, ring_spans, heads, window_size, None), (q, k, v), grad)
         torch.get_device_module(device).synchronize()
 
     return median([seconds for seconds, _ in timed(step, range(WARMUP + REPEATS))][WARMUP:])

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from isoshard.kernels.attention.cudnn import Cudnn
 from isoshard.kernels.attention.dispatch import kernel_for, merge
-from isoshard.kernels.attention.interface import CAUSAL, EVERYTHING, Block, Reach
+from isoshard.kernels.attention.interface import CAUSAL, EVERYTHING, AttentionBlock, WindowSize
 from isoshard.kernels.choice import TUNED
 
 
@@ -60,7 +60,7 @@ def inputs(block, size=8, **options):
 
 def plain(block, *tensors):
     *leaves, grad = (x.double().clone().requires_grad_() for x in tensors)
-    out = plain_attention(*leaves, block.queries, block.groups, block.reach)
+    out = plain_attention(*leaves, block.queries, block.groups, block.window_size)
     return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 
@@ -73,10 +73,10 @@ def ours(block, q, k, v, grad, dtype):
 
 
 @pytest.mark.usefixtures("cudnn_on_the_cpu")
-@pytest.mark.parametrize("reach", [CAUSAL, EVERYTHING])
+@pytest.mark.parametrize("window_size", [CAUSAL, EVERYTHING])
 @pytest.mark.parametrize(("lengths", "groups"), [((7,), (1,)), ((6, 6, 6), (2, 2)), ((5, 5), (3,))])
-def test_one_block(reach, lengths, groups):
-    block = Block(lengths, lengths, reach, groups)
+def test_one_block(window_size, lengths, groups):
+    block = AttentionBlock(lengths, lengths, window_size, groups)
     q, k, v, grad = inputs(block, dtype=torch.float64)
     strided = (torch.stack([x, x], dim=1)[:, 0] for x in (q, k, v, grad))
     torch.testing.assert_close(ours(block, *strided, torch.float64), plain(block, q, k, v, grad))
@@ -85,7 +85,7 @@ def test_one_block(reach, lengths, groups):
 
 @pytest.mark.usefixtures("cudnn_on_the_cpu")
 def test_merged_blocks():
-    whole = Block((9, 9), (9, 9), EVERYTHING, (2, 2))
+    whole = AttentionBlock((9, 9), (9, 9), EVERYTHING, (2, 2))
     q, k, v, grad = inputs(whole, dtype=torch.float64)
     early, parts = torch.arange(18) % 9 < 4, []
     for keys, length in [(early, 4), (~early, 5)]:
@@ -104,7 +104,7 @@ def test_merged_blocks():
 def test_shapes_by_pytorchs_own_functions(device):
     if device == "cuda" and not torch.backends.cuda.is_built():
         pytest.skip("even fake tensors need a CUDA build")
-    block = Block((512,) * 3, (1024,) * 3, EVERYTHING, (4, 4))
+    block = AttentionBlock((512,) * 3, (1024,) * 3, EVERYTHING, (4, 4))
     with FakeTensorMode():
         q, k, v, grad = inputs(block, 64, dtype=torch.bfloat16, device=device)
         kernel = Cudnn(block, q.device)
@@ -120,7 +120,7 @@ def test_shapes_by_pytorchs_own_functions(device):
 
 def test_what_it_takes():
     def takes(chip=(9, 0), agrees=True, dtype=torch.bfloat16, **changes):
-        block = Block((1024, 1024), (1024, 1024), CAUSAL, (2, 2))._replace(**changes)
+        block = AttentionBlock((1024, 1024), (1024, 1024), CAUSAL, (2, 2))._replace(**changes)
         with (
             mock.patch.object(torch.Tensor, "is_cuda", True),
             mock.patch("torch.cuda.get_device_capability", return_value=chip),
@@ -128,15 +128,17 @@ def test_what_it_takes():
         ):
             return Cudnn.takes(inputs(block, dtype=dtype)[0], block)
 
-    assert all([takes(), takes(chip=(10, 0)), takes(reach=EVERYTHING, keys=(512, 512))])
+    assert all([takes(), takes(chip=(10, 0)), takes(window_size=EVERYTHING, keys=(512, 512))])
     assert not any([takes(chip=(8, 9)), takes(agrees=False), takes(dtype=torch.float32)])
-    assert not any([takes(groups=(1, 3)), takes(reach=Reach(99, 0)), takes(reach=Reach(0, None))])
+    assert not any(
+        [takes(groups=(1, 3)), takes(window_size=WindowSize(99, 0)), takes(window_size=WindowSize(0, None))]
+    )
     assert not any(takes(queries=runs, keys=runs) for runs in [(), (1000,), (128, 128), (512, 1024)])
-    assert not takes(reach=EVERYTHING, keys=(1000, 1000))
+    assert not takes(window_size=EVERYTHING, keys=(1000, 1000))
 
 
-@pytest.mark.parametrize("reach", [CAUSAL, EVERYTHING])
-def test_on_a_gpu(on_gpu, reach):
+@pytest.mark.parametrize("window_size", [CAUSAL, EVERYTHING])
+def test_on_a_gpu(on_gpu, window_size):
     def compute(mesh, *tensors):
         if torch.cuda.get_device_capability() < (9, 0):
             return None
@@ -144,7 +146,7 @@ def test_on_a_gpu(on_gpu, reach):
         assert type(kernel_for(tensors[0], block, False, TUNED)) is Cudnn
         return ours(block, *tensors, torch.bfloat16)
 
-    block = Block((512, 512), (512, 512), reach, (2, 2))
+    block = AttentionBlock((512, 512), (512, 512), window_size, (2, 2))
     tensors = inputs(block, 128, dtype=torch.bfloat16)
     actual = on_gpu(compute, *tensors) or pytest.skip("needs Hopper")
     for mine, truth in zip(actual, plain(block, *tensors), strict=True):

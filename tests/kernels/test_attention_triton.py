@@ -14,7 +14,7 @@ import torch
 from plain import plain_mask, visible
 
 from isoshard.kernels.attention.dispatch import kernel_for, merge
-from isoshard.kernels.attention.interface import EVERYTHING, Block, Reach
+from isoshard.kernels.attention.interface import EVERYTHING, AttentionBlock, WindowSize
 from isoshard.kernels.choice import PLAIN, TUNED
 from isoshard.kernels.dropout import DropoutSite, Mask
 
@@ -22,8 +22,16 @@ triton = pytest.importorskip("triton")
 
 from isoshard.kernels.attention.triton import _FAR, _SHAPES, _SHARED_BYTES, Triton, _work  # noqa: E402
 
-CAUSAL, CPU, KEY = Reach(None, 0), torch.device("cpu"), 12345
-REACHES = [CAUSAL, EVERYTHING, Reach(0, None), Reach(0, 0), Reach(6, 6), Reach(210, 0), Reach(40, 200)]
+CAUSAL, CPU, KEY = WindowSize(None, 0), torch.device("cpu"), 12345
+WINDOW_SIZES = [
+    CAUSAL,
+    EVERYTHING,
+    WindowSize(0, None),
+    WindowSize(0, 0),
+    WindowSize(6, 6),
+    WindowSize(210, 0),
+    WindowSize(40, 200),
+]
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +71,8 @@ def plain(block, rate, q, k, v, grad):
     outs, lses = [], []
     for document, (query, key, value) in enumerate(zip(q.split(block.queries), keys, values, strict=True)):
         scores = torch.einsum("qhd,khd->hqk", query, key) / q.shape[-1] ** 0.5
-        if block.reach != EVERYTHING:
-            scores = scores.masked_fill(~visible([len(query)], block.reach), -torch.inf)
+        if block.window_size != EVERYTHING:
+            scores = scores.masked_fill(~visible([len(query)], block.window_size), -torch.inf)
         weights = scores.softmax(-1) * plain_mask(KEY, rate, document, scores.shape) / (1 - rate)
         outs.append(torch.einsum("hqk,khd->qhd", weights, value))
         lses.append(scores.logsumexp(-1).T)
@@ -97,23 +105,25 @@ def assert_only_rounded(actual, expected, dtype):
         assert (mine.cpu() - truth).norm() < torch.finfo(dtype).eps * truth.norm()
 
 
-@pytest.mark.parametrize(("reach", "rate"), [*((reach, 0.3) for reach in REACHES), (CAUSAL, 0)], ids=str)
-def test_every_reach(interpreted, reach, rate):
-    block = Block((3, 270), (3, 270), reach, (1,))
+@pytest.mark.parametrize(
+    ("window_size", "rate"), [*((window_size, 0.3) for window_size in WINDOW_SIZES), (CAUSAL, 0)], ids=str
+)
+def test_every_reach(interpreted, window_size, rate):
+    block = AttentionBlock((3, 270), (3, 270), window_size, (1,))
     case = block, rate, *inputs(block, 16, torch.float32)
     assert_exact(interpreted(ours, *case), plain(*case))
 
 
 @pytest.mark.parametrize(("size", "rate"), [(5, 0.9), (80, 0.5), (256, 0)])
 def test_uneven_runs_and_groups_at_any_head_size(interpreted, size, rate):
-    block = Block((1, 70), (66, 1), EVERYTHING, (1, 2))
+    block = AttentionBlock((1, 70), (66, 1), EVERYTHING, (1, 2))
     case = block, rate, *inputs(block, size, torch.float32)
     assert_exact(interpreted(ours, *case), plain(*case))
 
 
 def test_16_bits(interpreted):
     """The interpreter has no bf16."""
-    block = Block((140,), (140,), CAUSAL, (2,))
+    block = AttentionBlock((140,), (140,), CAUSAL, (2,))
     case = block, 0.1, *inputs(block, 64, torch.float16)
     actual = interpreted(ours, *case)
     assert [x.dtype for x in actual] == [torch.float16, torch.float32, *[torch.float16] * 3]
@@ -122,7 +132,7 @@ def test_16_bits(interpreted):
 
 def test_scores_far_below_zero(interpreted):
     """Padding scores 0, and so would have a weight that overflows."""
-    block = Block((70,), (70,), CAUSAL, (1,))
+    block = AttentionBlock((70,), (70,), CAUSAL, (1,))
     q, k, v, grad = inputs(block, 16, torch.float16)
     q[..., 0], k[..., 0] = 32, -32
     actual, expected = interpreted(ours, block, 0.1, q, k, v, grad), plain(block, 0.1, q, k, v, grad)
@@ -153,7 +163,7 @@ def in_two_blocks(whole, rate, q, k, v, grad):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_merged_blocks(interpreted, dtype):
-    block = Block((40,), (100,), EVERYTHING, (2,))
+    block = AttentionBlock((40,), (100,), EVERYTHING, (2,))
     case = block, 0.2, *inputs(block, 32, dtype)
     actual, expected = interpreted(in_two_blocks, *case), plain(*case)
     assert {x.dtype for x in actual} == {torch.float32}
@@ -163,12 +173,12 @@ def test_merged_blocks(interpreted, dtype):
         assert_only_rounded(actual, expected, dtype)
 
 
-@pytest.mark.parametrize("reach", REACHES, ids=str)
+@pytest.mark.parametrize("window_size", WINDOW_SIZES, ids=str)
 @pytest.mark.parametrize(("size", "step"), [(128, 32), (64, 64), (32, 64)])
-def test_the_work_skips_what_is_hidden_and_masks_only_edges(reach, size, step):
+def test_the_work_skips_what_is_hidden_and_masks_only_edges(window_size, size, step):
     lengths = 1, 700, 128, 129, 63
-    seen = visible(lengths, reach)
-    work = _work(lengths, lengths, *(_FAR if side is None else side for side in reach), size, step, CPU)
+    seen = visible(lengths, window_size)
+    work = _work(lengths, lengths, *(_FAR if side is None else side for side in window_size), size, step, CPU)
     owned = [token for first, count, *_ in work.tolist() for token in range(first, first + count)]
     assert sorted(owned) == list(range(len(seen)))
     for first, count, start, inner_start, inner_stop, stop in work.tolist():
@@ -214,8 +224,12 @@ def spilled_bytes(binary, folder):
 @pytest.mark.parametrize(("arch", "shared_bytes"), [(90, 227 * 1024), (80, _SHARED_BYTES)])
 def test_the_kernels_compile_once_and_fit_the_chip(compiling, tmp_path, arch, shared_bytes, size):
     with compiling(arch) as binaries:
-        for length, reach, rate in [(32, CAUSAL, 0.1), (1, Reach(1, 16), 0.5), (131, EVERYTHING, 0.3)]:
-            block = Block((length,), (length,), reach, (1, 2))
+        for length, window_size, rate in [
+            (32, CAUSAL, 0.1),
+            (1, WindowSize(1, 16), 0.5),
+            (131, EVERYTHING, 0.3),
+        ]:
+            block = AttentionBlock((length,), (length,), window_size, (1, 2))
             ours(block, rate, *(x.clone() for x in inputs(block, size, torch.bfloat16)))
     assert binaries == binaries[:3] * 3
     for binary in binaries[:3]:
@@ -252,7 +266,7 @@ def test_what_it_takes():
 )
 def test_the_kernel_that_an_h100_is_given(is_tuned, has_dropout, lengths, kernel):
     block, chip = (
-        Block(lengths, lengths, CAUSAL, (2,)),
+        AttentionBlock(lengths, lengths, CAUSAL, (2,)),
         SimpleNamespace(shared_memory_per_block_optin=227 * 1024),
     )
     with (
@@ -272,14 +286,19 @@ def test_the_kernel_that_an_h100_is_given(is_tuned, has_dropout, lengths, kernel
         )
 
 
-@pytest.mark.parametrize("reach", REACHES, ids=str)
+@pytest.mark.parametrize("window_size", WINDOW_SIZES, ids=str)
 @pytest.mark.parametrize(("size", "rate"), [(20, 0.1), (64, 0), (64, 0.1), (128, 0), (128, 0.1), (256, 0.1)])
-def test_on_a_gpu(on_gpu, reach, size, rate):
+def test_on_a_gpu(on_gpu, window_size, size, rate):
     def twice(mesh, *tensors):
         tensors = [x.to(mesh.device) for x in tensors]
         return Triton.takes(tensors[0]) and [ours(block, rate, *tensors) for _ in range(2)]
 
-    block = Block((1, 700, 129), (1, 700, 129), reach._replace(after=1) if reach == (0, 0) else reach, (1, 3))
+    block = AttentionBlock(
+        (1, 700, 129),
+        (1, 700, 129),
+        window_size._replace(right=1) if window_size == (0, 0) else window_size,
+        (1, 3),
+    )
     tensors = inputs(block, size, torch.bfloat16)
     first, again = on_gpu(twice, *tensors) or pytest.skip("too little shared memory")
     assert all(map(torch.equal, first, again))

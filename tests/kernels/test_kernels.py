@@ -7,38 +7,40 @@ from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from isoshard.kernels.activation import activation
 from isoshard.kernels.attention import dispatch as attention
-from isoshard.kernels.attention.interface import Block, Reach
+from isoshard.kernels.attention.interface import AttentionBlock, WindowSize
 from isoshard.kernels.choice import PLAIN
 from isoshard.kernels.fingerprint import fingerprint
 from isoshard.kernels.gemm.matmul import batched_matmul, matmul
 from isoshard.kernels.random import fill_normal_
 
-CAUSAL = Reach.of(True, None)
+CAUSAL = WindowSize.of(True, None)
 
 
-def attend(q, k, v, lengths, groups, reach):
-    return attention.attend(q, k, v, Block(lengths, lengths, reach, groups), None, PLAIN)
+def attend(q, k, v, lengths, groups, window_size):
+    return attention.attend(q, k, v, AttentionBlock(lengths, lengths, window_size, groups), None, PLAIN)
 
 
-def pytorch_attention(q, k, v, lengths, groups, reach):
+def pytorch_attention(q, k, v, lengths, groups, window_size):
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, visible(lengths, reach), enable_gqa=True)[0].transpose(0, 1)
+    return scaled_dot_product_attention(q, k, v, visible(lengths, window_size), enable_gqa=True)[0].transpose(
+        0, 1
+    )
 
 
-def output_and_gradients(kernel, dtype, lengths, groups, reach, key_offset=0):
+def output_and_gradients(kernel, dtype, lengths, groups, window_size, key_offset=0):
     torch.manual_seed(0)
     q, k, v, grad = (
         torch.randn(sum(lengths), n, 32) for n in (sum(groups), len(groups), len(groups), sum(groups))
     )
     inputs = [x.bfloat16().to(dtype).requires_grad_() for x in (q, k + key_offset, v)]
-    out = kernel(*inputs, lengths, groups, reach)
+    out = kernel(*inputs, lengths, groups, window_size)
     return [x.double() for x in (out, *torch.autograd.grad(out, inputs, grad.bfloat16().to(dtype)))]
 
 
 @pytest.mark.parametrize(("causal", "groups"), [(True, (1, 3)), (True, (2, 2)), (False, (1, 2))])
 @pytest.mark.parametrize("window", [None, 1, 7, 128, 200, 1100])
 def test_attention(causal, groups, window):
-    case = (1, 129, 1300, 17, 200, 170, 90, 2), groups, Reach.of(causal, window)
+    case = (1, 129, 1300, 17, 200, 170, 90, 2), groups, WindowSize.of(causal, window)
     expected = output_and_gradients(plain_attention, torch.float64, *case)
     for dtype, tolerance in [(torch.float64, 1e-12), (torch.float32, 2e-5)]:
         actual = output_and_gradients(attend, dtype, *case)
@@ -82,13 +84,13 @@ def test_random_numbers_are_normal_and_depend_only_on_coordinates():
         assert (torch.corrcoef(matrix) - torch.eye(len(matrix))).abs().max() < 0.25
 
 
-@pytest.mark.parametrize("reach", [CAUSAL, Reach.of(True, 50), Reach.of(False, None)])
+@pytest.mark.parametrize("window_size", [CAUSAL, WindowSize.of(True, 50), WindowSize.of(False, None)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
-def test_attention_when_the_largest_score_is_far_from_the_guess(reach, dtype, tolerance):
+def test_attention_when_the_largest_score_is_far_from_the_guess(window_size, dtype, tolerance):
     def sharpened(kernel):
         return lambda q, *rest: kernel(q * 64, *rest)
 
-    case = (700, 30, 25), (1, 3), reach
+    case = (700, 30, 25), (1, 3), window_size
     exact = output_and_gradients(sharpened(plain_attention), torch.float64, *case)
     for mine, truth in zip(output_and_gradients(sharpened(attend), dtype, *case), exact, strict=True):
         assert (mine - truth).norm() < tolerance * truth.norm()

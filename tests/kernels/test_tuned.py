@@ -92,7 +92,7 @@ def operands(rows, device="cpu"):
 
 def three_products(g, x, w, kernels=PLAIN):
     products = Fp8(kernels)
-    return products.forward(x, w), products.by_input(g, w), products.by_weight(g, x)
+    return products.forward(x, w), products.dgrad(g, w), products.wgrad(g, x)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 48, 75])

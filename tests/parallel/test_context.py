@@ -15,12 +15,12 @@ from plain import plain_attention, visible
 
 import isoshard
 from isoshard import InputError
-from isoshard.kernels.attention.interface import Reach
+from isoshard.kernels.attention.interface import WindowSize
 from isoshard.parallel.context.partition import place
 from isoshard.parallel.context.ring_plan import plan_ring
 
 CPU = torch.device("cpu")
-CAUSAL = Reach.of(True, None)
+CAUSAL = WindowSize.of(True, None)
 
 
 def inputs(lengths, dtype=torch.float64, heads=(6, 2, 2, 6), size=8):
@@ -43,7 +43,7 @@ def attend(mesh, lengths, tensors, causal=True, window=None, flash=False, **opti
 def expected(lengths, tensors, causal=True, window=None):
     *wholes, upstream = (x.double().clone().requires_grad_() for x in tensors)
     groups = (wholes[0].shape[1] // wholes[1].shape[1],) * wholes[1].shape[1]
-    out = plain_attention(*wholes, lengths, groups, Reach.of(causal, window))
+    out = plain_attention(*wholes, lengths, groups, WindowSize.of(causal, window))
     return [out.detach(), *torch.autograd.grad(out, wholes, upstream)]
 
 
@@ -99,16 +99,16 @@ def test_bf16_on_a_ring_of_8_with_blocks_far_apart(on_ranks, rise):
 
 
 def pairs_in(block):
-    if block.reach == (None, None):
+    if block.window_size == (None, None):
         return sum(q * k for q, k in zip(block.queries, block.keys, strict=True))
-    before, after = (max(block.keys, default=0) if side is None else side for side in block.reach)
+    before, after = (max(block.keys, default=0) if side is None else side for side in block.window_size)
     rows = [(np.arange(length), length) for length in block.queries]
     return sum((np.minimum(i, before) + 1 + np.minimum(length - 1 - i, after)).sum() for i, length in rows)
 
 
-def plans(lengths, ring, reach):
-    ring_spans = place(dict(enumerate(lengths)), ring, [reach])
-    return ring_spans, [plan_ring(ring_spans, rank, reach, (1,), CPU) for rank in range(ring)]
+def plans(lengths, ring, window_size):
+    ring_spans = place(dict(enumerate(lengths)), ring, [window_size])
+    return ring_spans, [plan_ring(ring_spans, rank, window_size, (1,), CPU) for rank in range(ring)]
 
 
 def work(plan):
@@ -122,10 +122,11 @@ def the_mix(seed, tokens=65_536):
 
 @pytest.mark.parametrize("lengths", [[65_536], [65_537], *map(the_mix, range(5))])
 @pytest.mark.parametrize(
-    "reach", [CAUSAL, Reach.of(False, None), Reach.of(True, 4096), Reach.of(True, 30_000)]
+    "window_size",
+    [CAUSAL, WindowSize.of(False, None), WindowSize.of(True, 4096), WindowSize.of(True, 30_000)],
 )
-def test_ranks_get_equal_work_and_equal_tokens(lengths, reach):
-    ring_spans, by_rank = plans(lengths, 8, reach)
+def test_ranks_get_equal_work_and_equal_tokens(lengths, window_size):
+    ring_spans, by_rank = plans(lengths, 8, window_size)
     for loads in (list(map(work, by_rank)), list(map(len, ring_spans))):
         assert max(loads) <= 1.05 * np.mean(loads)
 
@@ -137,8 +138,8 @@ def test_ranks_get_equal_work_and_equal_tokens(lengths, reach):
     st.none() | st.integers(1, 50),
 )
 def test_nothing_hidden_is_computed_or_sent(lengths, ring, causal, window):
-    reach, starts = Reach.of(causal, window), torch.tensor([0, *lengths]).cumsum(0)
-    (ring_spans, by_rank), seen = plans(lengths, ring, reach), visible(lengths, reach)
+    window_size, starts = WindowSize.of(causal, window), torch.tensor([0, *lengths]).cumsum(0)
+    (ring_spans, by_rank), seen = plans(lengths, ring, window_size), visible(lengths, window_size)
     rows = [
         starts[documents] + positions for documents, positions in (s.coordinates(CPU) for s in ring_spans)
     ]

@@ -162,7 +162,7 @@ def test_pytorchs_grouped_product_gives_what_the_loop_does():
     )
 
     def all_three():
-        return products.forward(x, w), products.by_input(g, w), products.by_weight(g, x)
+        return products.forward(x, w), products.dgrad(g, w), products.wgrad(g, x)
 
     with mock.patch("isoshard.kernels.gemm.grouped._is_fused", return_value=True):
         fused = all_three()

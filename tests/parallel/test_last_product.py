@@ -75,7 +75,7 @@ def gradients_and_products(mesh, mode, ending, place, lora):
         return y if place == "after" else end(y, x, gain)
 
     def layer(x):
-        y = policy.finish_in_tiles(block, x.sin(), tokens)
+        y = policy.run_in_tiles(block, x.sin(), tokens)
         return end(y, x, gain) if place == "after" else y
 
     calls, tile = Counter(), 99 if place == "whole" else TOKENS * split.sequence.size // TILES
@@ -89,7 +89,7 @@ def gradients_and_products(mesh, mode, ending, place, lora):
         mock.patch("isoshard.parallel.recompute.policy.TILE_TOKENS", tile),
         mock.patch.object(Products, "forward", counted),
     ):
-        policy.rewind(1, x)
+        policy.begin_pass(1, x)
         policy.run(layer, x).square().sum().backward()
     return [*gradients, x.grad, gain.grad], calls[down.weight.value.data_ptr()]
 

@@ -180,7 +180,7 @@ def test_saved_inputs_wait_in_one_buffer(on_ranks, tmp_path):
         model, seen = isoshard.Model(folder, mesh, recompute="full", micro_tokens=40), []
         for documents in (DOCUMENTS, DOCUMENTS[:2], DOCUMENTS):
             model.backward(documents)
-            seen += model.parallelism.segments._workspace._buffers.values()
+            seen += model.parallelism.recompute._workspace._buffers.values()
         return len(seen), len({buffer.data_ptr() for buffer in seen})
 
     assert on_ranks(buffers, "tp=2", ModelFolder.open(make_model(tmp_path))) == [(3, 1)] * 2

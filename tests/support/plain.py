@@ -5,18 +5,18 @@ import torch
 from isoshard.kernels.random import fold, key_of
 
 
-def visible(lengths, reach):
+def visible(lengths, window_size):
     document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths, dtype=torch.int64))
     behind = torch.arange(sum(lengths))[:, None] - torch.arange(sum(lengths))
-    before, after = (sum(lengths) if side is None else side for side in reach)
+    before, after = (sum(lengths) if side is None else side for side in window_size)
     return (document[:, None] == document) & (behind <= before) & (-behind <= after)
 
 
-def plain_attention(q, k, v, lengths, groups, reach):
+def plain_attention(q, k, v, lengths, groups, window_size):
     k, v = (x.repeat_interleave(torch.tensor(groups), dim=1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
     return torch.einsum(
-        "hqk,khd->qhd", scores.masked_fill(~visible(lengths, reach), -torch.inf).softmax(-1), v
+        "hqk,khd->qhd", scores.masked_fill(~visible(lengths, window_size), -torch.inf).softmax(-1), v
     )
 
 

@@ -96,7 +96,7 @@ class Stopwatch:
     """Sums the time of this rank's forward passes, and watches what each leaves allocated."""
 
     def __init__(self, model: Model) -> None:
-        self._mesh, self._segments = model.mesh, model.parallelism.segments
+        self._mesh, self._recompute = model.mesh, model.parallelism.recompute
         self.forward = 0.0
         self.activations: int | None = None
         for stage in model.module:
@@ -123,7 +123,7 @@ class Stopwatch:
     def _after(self, *_: object) -> None:
         self.forward += self._own_now()
         if self._allocated is not None:
-            grown = (allocated_bytes(self._mesh.device) or 0) - self._allocated + self._segments.used_bytes
+            grown = (allocated_bytes(self._mesh.device) or 0) - self._allocated + self._recompute.used_bytes
             self.activations = max(self.activations or 0, grown)
 
 

@@ -48,7 +48,7 @@ class _Sum(nn.Module):
 
 class _BareStage(Stage):
     def make_input(self) -> nn.Module:
-        return _Waves(own_features(self.parallelism.layout, self.arch.hidden))
+        return _Waves(own_features(self.parallelism.tp, self.arch.hidden))
 
     def make_output(self) -> nn.Module:
         return _Sum()

@@ -31,7 +31,9 @@ def to_tokens(
     examples = {example.number: example for example in batch}
     rows = token_split.row.size
     ring_spans = place(
-        {n: len(example) for n, example in examples.items()}, token_split.cp.size * rows, set(arch.reaches)
+        {n: len(example) for n, example in examples.items()},
+        token_split.cp.size * rows,
+        set(arch.window_sizes),
     )
     parts = [token_spans.split(token_split.ulysses.size) for token_spans in ring_spans]
     # For each tensor axis of this replica, what its holders hold.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from isoshard.engine.model import Model
 from isoshard.errors import InputError
-from isoshard.kernels.attention.interface import Reach
+from isoshard.kernels.attention.interface import WindowSize
 from isoshard.mesh.layout import MAX_RANKS
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture, Names
@@ -32,26 +32,26 @@ class Layers:
     """
 
     def __init__(self, parallelism: Parallelism, arch: Architecture, mesh: Mesh) -> None:
-        self._seams, self._layout, self._arch, self._mesh = parallelism, parallelism.layout, arch, mesh
+        self._seams, self._tp, self._arch, self._mesh = (parallelism, parallelism.tp, arch, mesh)
         self._hidden, self._names = Hidden(arch.hidden), set[str]()
 
     def embedding(self, name: str) -> layers.Embedding:
-        return layers.Embedding(self._layout, self._new(name), self._arch.vocabulary, self._arch.hidden, None)
+        return layers.Embedding(self._tp, self._new(name), self._arch.vocabulary, self._arch.hidden, None)
 
     def norm(self, name: str, eps: float = 1e-6, centred: bool = False) -> nn.Module:
-        norm = layers.Norm(self._layout, self._new(name), self._hidden, eps, centred)
+        norm = layers.Norm(self._tp, self._new(name), self._hidden, eps, centred)
         return _WithTokens(norm, lambda x, tokens: norm(x))
 
     def linear_in(self, name: str, units: int, bias: bool = False) -> nn.Module:
-        linear = self._seams.linear(self._hidden, [(self._new(name), self._layout.cut(units))], bias)
+        linear = self._seams.linear(self._hidden, [(self._new(name), self._tp.cut(units))], bias)
         return _WithTokens(linear, lambda x, tokens: linear(x, tokens.rows))
 
     def linear_out(self, name: str, units: int, bias: bool = False) -> nn.Module:
-        linear = self._seams.linear(self._layout.cut(units), [(self._new(name), self._hidden)], bias)
+        linear = self._seams.linear(self._tp.cut(units), [(self._new(name), self._hidden)], bias)
         return _WithTokens(linear, lambda x, tokens: linear(x, tokens.rows))
 
     def dropout(self, name: str, rate: float) -> layers.Dropout:
-        return layers.Dropout(self._layout, self._new(name), self._arch.hidden, _rate(rate))
+        return layers.Dropout(self._tp, self._new(name), self._arch.hidden, _rate(rate))
 
     def attention(
         self,
@@ -65,7 +65,7 @@ class Layers:
         prepare: Mix | None = None,
     ) -> nn.Module:
         """With its four projections. ``prepare(q, k, positions)`` may change each head, as rotation does."""
-        layout = self._layout
+        tp = self._tp
         kv_heads = kv_heads or heads
         at = f"{self._new(name)}."
         if heads % kv_heads or heads < self._mesh.layout.grid[1] * self._mesh.ulysses.size:
@@ -73,16 +73,16 @@ class Layers:
                 f"{name} has {heads} heads, which must be a multiple of its {kv_heads} KV heads "
                 f"and give every rank of {self._mesh.layout} one"
             )
-        own, *cuts = split_heads(layout, heads, kv_heads)
+        own, *cuts = split_heads(tp, heads, kv_heads)
         query, key = (cut.times(head_size) for cut in cuts)
         qkv = self._seams.linear(self._hidden, [(at + "q", query), (at + "k", key), (at + "v", key)], False)
         out = self._seams.linear(query, [(at + "out", self._hidden)], False)
-        reach, rate = Reach.of(self._arch.causal, window), _rate(dropout)
+        window_size, rate = WindowSize.of(self._arch.causal, window), _rate(dropout)
 
         def attend(x: Tensor, tokens: Tokens) -> Tensor:
             q, k, v = own.split(qkv(x, tokens.rows), head_size)
             q, k = (part.to(v.dtype) for part in (prepare(q, k, tokens.positions) if prepare else (q, k)))
-            mixed = self._seams.attend(q, k, v, tokens.ring_spans, own, reach, tokens.site(name, rate))
+            mixed = self._seams.attend(q, k, v, tokens.ring_spans, own, window_size, tokens.site(name, rate))
             return out(mixed.flatten(1), tokens.rows)
 
         return _WithTokens(nn.ModuleList([qkv, out]), attend)
@@ -90,9 +90,7 @@ class Layers:
     def head(self, name: str, tied: layers.Embedding | None = None) -> nn.Module:
         """Gives the summed loss of the targets."""
         weight = None if tied is None else tied.weight
-        head = layers.Head(
-            self._layout, self._new(name), self._arch.vocabulary, self._arch.hidden, weight, None
-        )
+        head = layers.Head(self._tp, self._new(name), self._arch.vocabulary, self._arch.hidden, weight, None)
         return _WithTokens(head, lambda x, tokens: head(self._seams.targets(x, tokens), tokens, 1.0))
 
     def _new(self, name: str) -> str:

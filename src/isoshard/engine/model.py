@@ -102,8 +102,8 @@ class Model:
         masters = partial(self.state.whole, share_of=lambda bucket: bucket.master)
         self.whole = WholeModel(self.folder, tensors, masters, like, seed, self.lora)
         self.load_weights(self.folder)
-        features = len(own_features(self.parallelism.layout, self._arch.hidden))
-        self._pipeline = Pipeline(mesh, stages, self.state, self.parallelism.segments, features)
+        features = len(own_features(self.parallelism.tp, self._arch.hidden))
+        self._pipeline = Pipeline(mesh, stages, self.state, self.parallelism.recompute, features)
 
     def backward(self, documents: Sequence[Document]) -> float | None:
         """Take the gradient of a step's mean loss, in place of any earlier one, and return the loss.

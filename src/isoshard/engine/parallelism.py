@@ -34,22 +34,22 @@ def choose_parallelism(
     kernels: KernelChoice,
 ) -> tuple[Parallelism, TokenSplit]:
     is_grid = mesh.layout.tp_rows is not None
-    layout: TensorParallel = (
+    tp: TensorParallel = (
         TensorParallel2D(mesh.tp, mesh.grid, kernels)
         if is_grid
         else TensorParallel1D(mesh.tp, kernels, sequence_parallel)
     )
     parallelism = Parallelism(
         kernels=kernels,
-        layout=layout,
+        tp=tp,
         attend=Ulysses(mesh.ulysses, Ring(mesh.ring, kernels)),
-        experts=Experts(mesh.ep, mesh.context, layout),
-        segments=RecomputePolicy(recompute, layout, offload),
+        experts=Experts(mesh.ep, mesh.context, tp),
+        recompute=RecomputePolicy(recompute, tp, offload),
         targets=Targets(mesh.context),
         lora=lora,
         is_fp8=is_fp8,
     )
-    return parallelism, TokenSplit(*map(_share, (mesh.cp, mesh.grid.column, mesh.ulysses, layout.sequence)))
+    return parallelism, TokenSplit(*map(_share, (mesh.cp, mesh.grid.column, mesh.ulysses, tp.sequence)))
 
 
 def stage_layers(arch: Architecture, ranks: int, chunks: int) -> list[range]:

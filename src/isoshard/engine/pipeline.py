@@ -27,10 +27,10 @@ class Pipeline:
         mesh: Mesh,
         stages: Sequence[Stage],
         state: ShardedState,
-        segments: RecomputePolicy,
+        recompute: RecomputePolicy,
         features: int,
     ) -> None:
-        self._axis, self._stages, self._state, self._segments = mesh.pp, stages, state, segments
+        self._axis, self._stages, self._state, self._recompute = mesh.pp, stages, state, recompute
         self._activations, self._gradients = (_Lane(mesh, step, features, state.dtype) for step in (1, -1))
 
     def train(self, batches: Sequence[Tokens], scale: float) -> list[Tensor]:
@@ -42,9 +42,9 @@ class Pipeline:
         for is_forward, chunk, index in self._passes(batches, is_training=True):
             stage, tokens = self._stages[chunk], batches[index]
             if is_forward:
-                self._segments.slot = free_slots.pop()
+                self._recompute.slot = free_slots.pop()
                 x, out = self._forward(stage, tokens, scale)
-                waiting[chunk, index] = x, out, self._segments.slot
+                waiting[chunk, index] = x, out, self._recompute.slot
                 losses += [out.detach()] * stage.is_last
                 continue
             x, out, slot = waiting.pop((chunk, index))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from isoshard.kernels.activation import GATED, Activation
-from isoshard.kernels.attention.interface import Reach
+from isoshard.kernels.attention.interface import WindowSize
 from isoshard.parallel.expert.experts import Routing
 
 
@@ -99,9 +99,9 @@ class Architecture:
         return len(self.windows)
 
     @property
-    def reaches(self) -> tuple[Reach, ...]:
+    def window_sizes(self) -> tuple[WindowSize, ...]:
         """One for each layer."""
-        return tuple(Reach.of(self.causal, window) for window in self.windows)
+        return tuple(WindowSize.of(self.causal, window) for window in self.windows)
 
     def rotary_in(self, layer: int) -> Rotary | None:
         return self.windowed_rotary if self.windowed_rotary and self.windows[layer] else self.rotary

@@ -3,14 +3,14 @@
 from collections import Counter
 from functools import lru_cache
 
-from isoshard.kernels.attention.interface import Reach
+from isoshard.kernels.attention.interface import WindowSize
 from isoshard.model.architecture import Architecture
 from isoshard.parallel.context.partition import attention_work
 
 
 def layer_cost(arch: Architecture, layer: int, length: int) -> int:
     """For a document of ``length`` tokens."""
-    return length * _products(arch, layer) + _attention(arch, arch.reaches[layer], length)
+    return length * _products(arch, layer) + _attention(arch, arch.window_sizes[layer], length)
 
 
 def head_cost(arch: Architecture, targets: int) -> int:
@@ -18,14 +18,16 @@ def head_cost(arch: Architecture, targets: int) -> int:
 
 
 def document_cost(arch: Architecture, length: int, targets: int) -> int:
-    products, reaches = _totals(arch)
-    attention = sum(layers * _attention(arch, reach, length) for reach, layers in reaches.items())
+    products, window_sizes = _totals(arch)
+    attention = sum(
+        layers * _attention(arch, window_size, length) for window_size, layers in window_sizes.items()
+    )
     return length * products + attention + head_cost(arch, targets)
 
 
 @lru_cache(maxsize=4)
-def _totals(arch: Architecture) -> tuple[int, Counter[Reach]]:
-    return sum(_products(arch, layer) for layer in range(arch.layers)), Counter(arch.reaches)
+def _totals(arch: Architecture) -> tuple[int, Counter[WindowSize]]:
+    return sum(_products(arch, layer) for layer in range(arch.layers)), Counter(arch.window_sizes)
 
 
 def _products(arch: Architecture, layer: int) -> int:
@@ -34,8 +36,8 @@ def _products(arch: Architecture, layer: int) -> int:
     return arch.hidden * (2 * (arch.heads + arch.kv_heads) * arch.head_size + (2 + arch.is_gated) * units)
 
 
-def _attention(arch: Architecture, reach: Reach, length: int) -> int:
-    return 2 * arch.heads * arch.head_size * attention_work(length, reach)
+def _attention(arch: Architecture, window_size: WindowSize, length: int) -> int:
+    return 2 * arch.heads * arch.head_size * attention_work(length, window_size)
 
 
 def model_flops(arch: Architecture, length: int, targets: int) -> int:

@@ -26,10 +26,10 @@ Rotate = Callable[[Tensor], Tensor]
 @dataclass(frozen=True)
 class Parallelism:
     kernels: KernelChoice
-    layout: TensorParallel
+    tp: TensorParallel
     attend: Attend
     experts: Experts
-    segments: RecomputePolicy
+    recompute: RecomputePolicy
     targets: Targets
     lora: Lora | None
     is_fp8: bool
@@ -37,7 +37,7 @@ class Parallelism:
     def linear(self, source: Hidden | Cut, targets: Sequence[tuple[str, Hidden | Cut]], bias: bool) -> Linear:
         """One of a layer's own projections. Those into the residual stream start out smaller, in some."""
         fill: Fill = "normal" if isinstance(source, Hidden) else "residual"
-        return Linear(self.layout, source, targets, bias, fill, self.lora, self.is_fp8)
+        return Linear(self.tp, source, targets, bias, fill, self.lora, self.is_fp8)
 
 
 class Stage(nn.Module):
@@ -54,7 +54,7 @@ class Stage(nn.Module):
         self.output = self.make_output() if self.is_last else None
 
     def make_input(self) -> nn.Module:
-        unit = Input(self.arch, self.parallelism.layout)
+        unit = Input(self.arch, self.parallelism.tp)
         if self.arch.tied and not self.is_last:
             unit.words.weight.scope = "ends"
         return unit
@@ -80,23 +80,21 @@ class Stage(nn.Module):
             else nn.Identity()
             for rotary in set(self.rotaries)
         }
-        self.parallelism.segments.rewind(len(self.layers), x)
+        self.parallelism.recompute.begin_pass(len(self.layers), x)
         for layer, rotary in zip(self.layers, self.rotaries, strict=True):
             x = layer(x, tokens, rotations[rotary])
         return x if self.output is None else self.output(x, tokens, scale)
 
 
 class Input(nn.Module):
-    def __init__(self, arch: Architecture, layout: TensorParallel) -> None:
+    def __init__(self, arch: Architecture, tp: TensorParallel) -> None:
         super().__init__()
         names, hidden, self.scale = arch.names, arch.hidden, arch.embedding_scale
-        self.words = Embedding(layout, names.embedding, arch.vocabulary, hidden, arch.padding_id)
-        self.types = Table(layout, names.token_types, arch.token_types, hidden) if names.token_types else None
-        self.positions = (
-            Table(layout, names.positions, arch.max_positions, hidden) if names.positions else None
-        )
-        self.norm = _norm(arch, layout, names.embedding_norm)
-        self.dropout = Dropout(layout, names.embedding, hidden, arch.embedding_dropout)
+        self.words = Embedding(tp, names.embedding, arch.vocabulary, hidden, arch.padding_id)
+        self.types = Table(tp, names.token_types, arch.token_types, hidden) if names.token_types else None
+        self.positions = Table(tp, names.positions, arch.max_positions, hidden) if names.positions else None
+        self.norm = _norm(arch, tp, names.embedding_norm)
+        self.dropout = Dropout(tp, names.embedding, hidden, arch.embedding_dropout)
 
     def forward(self, tokens: Tokens) -> Tensor:
         x = _scaled(self.words(tokens), self.scale)
@@ -111,26 +109,26 @@ class Input(nn.Module):
 class Layer(nn.Module):
     def __init__(self, arch: Architecture, parallelism: Parallelism, index: int) -> None:
         super().__init__()
-        names, layout = arch.names, parallelism.layout
+        names, tp = arch.names, parallelism.tp
         at = f"{arch.names.layer}.{index}."
-        self.segments = parallelism.segments
+        self.recompute = parallelism.recompute
         attention = Attention(arch, parallelism, at, index)
-        self.attention = Residual(arch, layout, attention, at, names.attention_norm, names.attention_out_norm)
+        self.attention = Residual(arch, tp, attention, at, names.attention_norm, names.attention_out_norm)
         self.mixture = arch.mixture_in(index)
         mlp = (
             MixtureOfExperts(arch, parallelism, at, self.mixture)
             if self.mixture
             else MLP(arch, parallelism, at)
         )
-        self.mlp = Residual(arch, layout, mlp, at, names.mlp_norm, names.mlp_out_norm)
+        self.mlp = Residual(arch, tp, mlp, at, names.mlp_norm, names.mlp_out_norm)
 
     def forward(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
-        return self.segments.run(self._blocks, x, tokens, rotate)
+        return self.recompute.run(self._blocks, x, tokens, rotate)
 
     def _blocks(self, x: Tensor, tokens: Tokens, rotate: Rotate) -> Tensor:
         x = self.attention(x, tokens, rotate)
         # Routing needs all of a document's tokens at once.
-        return self.mlp(x, tokens) if self.mixture else self.segments.finish_in_tiles(self.mlp, x, tokens)
+        return self.mlp(x, tokens) if self.mixture else self.recompute.run_in_tiles(self.mlp, x, tokens)
 
 
 class Residual(nn.Module):
@@ -139,17 +137,17 @@ class Residual(nn.Module):
     def __init__(
         self,
         arch: Architecture,
-        layout: TensorParallel,
+        tp: TensorParallel,
         branch: nn.Module,
         at: str,
         norm: str,
         out_norm: str | None,
     ) -> None:
         super().__init__()
-        self.norm = _norm(arch, layout, at + norm)
+        self.norm = _norm(arch, tp, at + norm)
         self.branch, self.post_norm = branch, arch.post_norm
-        self.out_norm = _norm(arch, layout, out_norm and at + out_norm)
-        self.dropout = Dropout(layout, at + norm, arch.hidden, arch.residual_dropout)
+        self.out_norm = _norm(arch, tp, out_norm and at + out_norm)
+        self.dropout = Dropout(tp, at + norm, arch.hidden, arch.residual_dropout)
 
     def forward(self, x: Tensor, tokens: Tokens, *more: Rotate) -> Tensor:
         if self.post_norm:
@@ -160,19 +158,19 @@ class Residual(nn.Module):
 class Attention(nn.Module):
     def __init__(self, arch: Architecture, parallelism: Parallelism, at: str, index: int) -> None:
         super().__init__()
-        names, layout, size = arch.names, parallelism.layout, arch.head_size
+        names, tp, size = arch.names, parallelism.tp, arch.head_size
         hidden = Hidden(arch.hidden)
         self.attend = parallelism.attend
-        self.reach = arch.reaches[index]
+        self.window_size = arch.window_sizes[index]
         self.head_size = size
         self.scale = arch.query_scale
         self.dropout = at + "attention", arch.attention_dropout
-        self.heads, *cuts = split_heads(layout, arch.heads, arch.kv_heads)
+        self.heads, *cuts = split_heads(tp, arch.heads, arch.kv_heads)
         query, key_value = (cut.times(size) for cut in cuts)
         targets = [(at + names.query, query), (at + names.key, key_value), (at + names.value, key_value)]
         self.qkv = parallelism.linear(hidden, targets, arch.qkv_bias)
         self.query_norm, self.key_norm = (
-            _norm(arch, layout, at + name if arch.qk_norm else None, Whole(size))
+            _norm(arch, tp, at + name if arch.qk_norm else None, Whole(size))
             for name in (names.query_norm, names.key_norm)
         )
         self.out = parallelism.linear(query, [(at + names.attention_out, hidden)], arch.attention_out_bias)
@@ -181,7 +179,9 @@ class Attention(nn.Module):
         q, k, v = self.heads.split(self.qkv(x, tokens.rows), self.head_size)
         q = _scaled(rotate(self.query_norm(q)), self.scale)
         k = rotate(self.key_norm(k))
-        mixed = self.attend(q, k, v, tokens.ring_spans, self.heads, self.reach, tokens.site(*self.dropout))
+        mixed = self.attend(
+            q, k, v, tokens.ring_spans, self.heads, self.window_size, tokens.site(*self.dropout)
+        )
         return self.out(mixed.flatten(1), tokens.rows)
 
 
@@ -190,7 +190,7 @@ class MLP(nn.Module):
         super().__init__()
         names = arch.names
         hidden = Hidden(arch.hidden)
-        units = parallelism.layout.cut(arch.mlp)
+        units = parallelism.tp.cut(arch.mlp)
         self.activate = activation(arch.activation, parallelism.kernels)
         inner = (names.gate, names.up) if arch.is_gated else (names.up,)
         self.up = parallelism.linear(hidden, [(at + name, units) for name in inner], arch.mlp_bias)
@@ -204,15 +204,15 @@ class MLP(nn.Module):
 class MixtureOfExperts(nn.Module):
     def __init__(self, arch: Architecture, parallelism: Parallelism, at: str, mixture: Mixture) -> None:
         super().__init__()
-        names, layout, hidden = arch.names, parallelism.layout, Hidden(arch.hidden)
+        names, tp, hidden = arch.names, parallelism.tp, Hidden(arch.hidden)
         self.seam, self.count = parallelism.experts, mixture.routing.experts
-        units = layout.cut(mixture.units)
+        units = tp.cut(mixture.units)
         self.activate = activation(arch.activation, parallelism.kernels)
         self.router = Router(self.seam, at + names.router, arch.hidden, mixture.routing, len(mixture.layers))
         own = [f"{at}{names.experts}.{expert}." for expert in self.seam.cut(self.count).own]
         *inner, down = names.expert_projections
-        self.up = Linear(layout, hidden, [(expert + name, units) for expert in own for name in inner], False)
-        self.down = Linear(layout, units, [(expert + down, hidden) for expert in own], False, "residual")
+        self.up = Linear(tp, hidden, [(expert + name, units) for expert in own for name in inner], False)
+        self.down = Linear(tp, units, [(expert + down, hidden) for expert in own], False, "residual")
         self.up.weight.scope = self.down.weight.scope = "expert"
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
@@ -227,13 +227,13 @@ class Output(nn.Module):
 
     def __init__(self, arch: Architecture, parallelism: Parallelism, tied: Weight | None) -> None:
         super().__init__()
-        names, layout, hidden = arch.names, parallelism.layout, Hidden(arch.hidden)
+        names, tp, hidden = arch.names, parallelism.tp, Hidden(arch.hidden)
         self.targets = parallelism.targets
         self.activate = activation(arch.activation, parallelism.kernels)
-        self.dense = Linear(layout, hidden, [(names.head_dense, hidden)], True) if names.head_dense else None
-        self.norm = _norm(arch, layout, names.final_norm)
+        self.dense = Linear(tp, hidden, [(names.head_dense, hidden)], True) if names.head_dense else None
+        self.norm = _norm(arch, tp, names.final_norm)
         name = names.embedding if arch.tied else names.head
-        self.head = Head(layout, name, arch.vocabulary, arch.hidden, tied, names.head_bias)
+        self.head = Head(tp, name, arch.vocabulary, arch.hidden, tied, names.head_bias)
 
     def forward(self, x: Tensor, tokens: Tokens, scale: float) -> Tensor:
         x = self.targets(x, tokens)
@@ -243,14 +243,12 @@ class Output(nn.Module):
 
 
 def _norm(
-    arch: Architecture, layout: TensorParallel, name: str | None, features: Whole | None = None
+    arch: Architecture, tp: TensorParallel, name: str | None, features: Whole | None = None
 ) -> nn.Module:
     """Over the residual stream, unless given other ``features``. Without a name there is none."""
     if name is None:
         return nn.Identity()
-    return Norm(
-        layout, name, features or Hidden(arch.hidden), arch.norm_eps, arch.layer_norm, arch.norm_offset
-    )
+    return Norm(tp, name, features or Hidden(arch.hidden), arch.norm_eps, arch.layer_norm, arch.norm_offset)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

@@ -106,7 +106,7 @@ class Weight(nn.Module):
         if [sink.rows for sink in self.sinks] == [slice(0, self.shape[0])]:
             self.sinks[0].add_product(grad_output, input, products)
         elif self.sinks:
-            self.add_gradient(products.by_weight(grad_output, input))
+            self.add_gradient(products.wgrad(grad_output, input))
 
     def add_rows(self, rows: Tensor, gradient: Tensor, is_last: bool = True) -> None:
         """Add the gradient that comes from ``look_up(rows)``. Unless more follow, the sum may be rounded."""

@@ -106,5 +106,5 @@ def _uneven(case: Case) -> float:
 @lru_cache(maxsize=16)
 def _keys_a_query(work: Workload) -> float:
     """In the average layer, with what a tile on the diagonal wastes."""
-    pairs = sum(attention_work(work.length, reach) for reach in work.arch.reaches)
+    pairs = sum(attention_work(work.length, window_size) for window_size in work.arch.window_sizes)
     return pairs / work.length / work.arch.layers + min(64, work.length / 4)

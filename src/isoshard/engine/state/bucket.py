@@ -73,9 +73,9 @@ class Slot:
 
     def add_product(self, grad_output: Tensor, input: Tensor, products: Products) -> None:
         if self.written:
-            products.add_by_weight(self._claim(self.bucket.master.dtype), grad_output, input)
+            products.add_wgrad(self._claim(self.bucket.master.dtype), grad_output, input)
         else:
-            products.by_weight(grad_output, input, self._claim(input.dtype))
+            products.wgrad(grad_output, input, self._claim(input.dtype))
 
     def add_rows(self, rows: Tensor, gradient: Tensor, is_last: bool) -> None:
         was_written, exact = self.written, self.bucket.master.dtype

@@ -6,7 +6,7 @@ Equal runs laid end to end are a batch already, so the operators are given views
 import torch
 from torch import Tensor
 
-from isoshard.kernels.attention.interface import CAUSAL, EVERYTHING, Block
+from isoshard.kernels.attention.interface import CAUSAL, EVERYTHING, AttentionBlock
 from isoshard.kernels.dropout import Mask
 
 # cuDNN builds a plan for each new shape, and keeps it. Ragged data seldom has such lengths, and has few.
@@ -16,14 +16,14 @@ _LENGTH_UNIT = 512
 class Cudnn:
     """PyTorch looks plans up by the strides of q, k and v alone, so every tensor has one fixed layout."""
 
-    def __init__(self, block: Block, device: torch.device) -> None:
+    def __init__(self, block: AttentionBlock, device: torch.device) -> None:
         self._runs, self._lengths = len(block.queries), (block.queries[0], block.keys[0])
-        self._is_causal = block.reach == CAUSAL
+        self._is_causal = block.window_size == CAUSAL
 
     @staticmethod
-    def takes(q: Tensor, block: Block) -> bool:
+    def takes(q: Tensor, block: AttentionBlock) -> bool:
         """Given that there is no dropout."""
-        if not q.is_cuda or not q.numel() or q.itemsize != 2 or block.reach not in (CAUSAL, EVERYTHING):
+        if not q.is_cuda or not q.numel() or q.itemsize != 2 or block.window_size not in (CAUSAL, EVERYTHING):
             return False
         if any(len(set(sizes)) != 1 for sizes in (block.queries, block.keys, block.groups)):
             return False
@@ -34,7 +34,9 @@ class Cudnn:
         row = q.new_empty(q.shape[-1]).requires_grad_()  # only shapes are looked at
         query = row.expand(len(block.queries), q.shape[1], block.queries[0], -1)
         key = row.expand(len(block.keys), len(block.groups), block.keys[0], -1)
-        options = torch.backends.cuda.SDPAParams(query, key, key, None, 0.0, block.reach == CAUSAL, True)
+        options = torch.backends.cuda.SDPAParams(
+            query, key, key, None, 0.0, block.window_size == CAUSAL, True
+        )
         return torch.backends.cuda.can_use_cudnn_attention(options)
 
     def prepare(

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from isoshard.kernels.attention.cudnn import Cudnn
 from isoshard.kernels.attention.flash import Flash
-from isoshard.kernels.attention.interface import Block, Kernel
+from isoshard.kernels.attention.interface import AttentionBlock, AttentionKernel
 from isoshard.kernels.attention.tiles import Tiles
 from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.dropout import Mask
 from isoshard.kernels.memo import is_recomputed, remembered
 
 
-def kernel_for(q: Tensor, block: Block, has_dropout: bool, kernels: KernelChoice) -> Kernel:
+def kernel_for(q: Tensor, block: AttentionBlock, has_dropout: bool, kernels: KernelChoice) -> AttentionKernel:
     """The first that takes the case, from the fastest down."""
     if kernels.cudnn_attention and not has_dropout and Cudnn.takes(q, block):
         return Cudnn(block, q.device)
@@ -29,7 +29,7 @@ def kernel_for(q: Tensor, block: Block, has_dropout: bool, kernels: KernelChoice
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, block: Block, dropout: Mask | None, kernels: KernelChoice
+    q: Tensor, k: Tensor, v: Tensor, block: AttentionBlock, dropout: Mask | None, kernels: KernelChoice
 ) -> Tensor:
     """Attention whose keys are all in ``block``."""
     kernel = kernel_for(q, block, dropout is not None, kernels)
@@ -47,7 +47,13 @@ def merge(out: Tensor, summary: Tensor, other: Tensor, other_summary: Tensor) ->
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, dropout: Mask | None, needs_grad: bool
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kernel: AttentionKernel,
+        dropout: Mask | None,
+        needs_grad: bool,
     ) -> Tensor:
         ctx.kernel = kernel
         operands: list[Tensor] = []

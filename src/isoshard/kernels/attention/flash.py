@@ -8,17 +8,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from isoshard.kernels.attention.interface import CAUSAL, Block, serving
+from isoshard.kernels.attention.interface import CAUSAL, AttentionBlock, serving
 from isoshard.kernels.dropout import Mask
 from isoshard.kernels.upload import constant
 
 
 class Flash:
-    def __init__(self, block: Block, device: torch.device) -> None:
+    def __init__(self, block: AttentionBlock, device: torch.device) -> None:
         self._groups, self._device = block.groups, device
         edges = (constant((0, *accumulate(runs)), device) for runs in (block.queries, block.keys))
-        self._arguments = (*edges, max(block.queries), max(block.keys), 0.0, block.reach == CAUSAL)
-        left, right = (-1 if side is None else side for side in block.reach)
+        self._arguments = (*edges, max(block.queries), max(block.keys), 0.0, block.window_size == CAUSAL)
+        left, right = (-1 if side is None else side for side in block.window_size)
         self._window = {"window_size_left": left, "window_size_right": right}
 
     @staticmethod

@@ -15,23 +15,23 @@ from torch import Tensor
 from isoshard.kernels.dropout import Mask
 
 
-class Reach(NamedTuple):
-    """How many positions a query sees before and after its own. None is all."""
+class WindowSize(NamedTuple):
+    """A query sees this many positions before and after its own, as in FlashAttention. None means all."""
 
-    before: int | None
-    after: int | None
+    left: int | None
+    right: int | None
 
     @classmethod
-    def of(cls, causal: bool, window: int | None) -> "Reach":
+    def of(cls, causal: bool, window: int | None) -> "WindowSize":
         """A ``window`` counts the query's own position."""
         side = None if window is None else window - 1
         return cls(side, 0 if causal else side)
 
 
-CAUSAL, EVERYTHING = Reach(None, 0), Reach(None, None)
+CAUSAL, EVERYTHING = WindowSize(None, 0), WindowSize(None, None)
 
 
-class Block(NamedTuple):
+class AttentionBlock(NamedTuple):
     """Runs of queries, laid end to end, each of which attends to its own run of keys. None is empty.
 
     Unless they reach everything, the two runs of a pair are equally long, and query i lies at key i.
@@ -41,7 +41,7 @@ class Block(NamedTuple):
 
     queries: tuple[int, ...]
     keys: tuple[int, ...]
-    reach: Reach
+    window_size: WindowSize
     groups: tuple[int, ...]
 
 
@@ -50,7 +50,7 @@ def serving(groups: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(head for head, group in enumerate(groups) for _ in range(group))
 
 
-class Kernel(Protocol):
+class AttentionKernel(Protocol):
     """Attention on the block that it was made for, outside autograd."""
 
     def prepare(

@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from isoshard.kernels.attention.interface import Block, Reach
+from isoshard.kernels.attention.interface import AttentionBlock, WindowSize
 from isoshard.kernels.upload import upload
 
 MIN_QUERIES, MAX_QUERIES, MAX_KEYS = 16, 256, 512
@@ -85,8 +85,8 @@ class _Problem(NamedTuple):
 
 
 @lru_cache(maxsize=64)  # all layers ask for the same few, one for each hop of a ring
-def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
-    groups, reach = block.groups, block.reach
+def plan_tiles(block: AttentionBlock, dtype: torch.dtype, device: torch.device) -> Plan:
+    groups, window_size = block.groups, block.window_size
     first_queries, first_keys, first_heads = ([0, *accumulate(x)][:-1] for x in (*block[:2], groups))
     problems = [
         _Problem(group, *pair, first_head, kv_head)
@@ -96,11 +96,11 @@ def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
     queries = _Packer(sum(block.queries), sum(groups))
     keys = _Packer(sum(block.keys), len(groups))
     stacks = []
-    for members in _stack_up(problems, reach, device):
+    for members in _stack_up(problems, window_size, device):
         group, longest = members[0].group, _padded(members[0].queries)
         _, query_counts, key_counts, first_query, first_key, first_head, kv_head = np.array(members).T
-        masker = _Masker(reach, group, key_counts, dtype, device)
-        bands, step = [], _band_size(longest, reach)
+        masker = _Masker(window_size, group, key_counts, dtype, device)
+        bands, step = [], _band_size(longest, window_size)
         for first in range(0, longest, step):
             span = range(first, min(first + step, longest))
             depth = int(sum(query_counts > first))
@@ -111,7 +111,7 @@ def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
     run = np.repeat(np.arange(len(block.queries)), block.queries)
     starts, counts, key_starts = (np.array(x, np.int64)[run] for x in (first_queries, block.keys, first_keys))
     own = np.minimum(np.arange(len(run)) - starts, counts - 1)
-    oldest = 0 * own if reach.before is None else np.maximum(own - reach.before, 0)
+    oldest = 0 * own if window_size.left is None else np.maximum(own - window_size.left, 0)
     served_by = np.repeat(np.arange(len(groups)), groups)
     own_rows, oldest_rows = (
         upload(((key_starts + key)[:, None] * len(groups) + served_by).ravel(), device)
@@ -120,16 +120,20 @@ def plan_tiles(block: Block, dtype: torch.dtype, device: torch.device) -> Plan:
     return Plan(stacks, queries.order(device), keys.order(device), (own_rows, oldest_rows))
 
 
-def _stack_up(problems: list[_Problem], reach: Reach, device: torch.device) -> Iterator[list[_Problem]]:
+def _stack_up(
+    problems: list[_Problem], window_size: WindowSize, device: torch.device
+) -> Iterator[list[_Problem]]:
     budget = TILE_ELEMENTS * (torch.get_num_threads() if device.type == "cpu" else 64)
     # A causal mask hides the padding of a short problem's keys; otherwise it is multiplied for nothing.
-    likeness = 0.5 if reach.after == 0 else 0.75
+    likeness = 0.5 if window_size.right == 0 else 0.75
     for group, alike in groupby(sorted(problems, reverse=True), key=lambda problem: problem.group):
         stack: list[_Problem] = []
         for problem in alike:
             if stack:
                 queries, keys = _padded(stack[0].queries), _padded(stack[0].keys)
-                is_full = len(stack) * group * _band_size(queries, reach) * min(keys, MAX_KEYS) >= budget
+                is_full = (
+                    len(stack) * group * _band_size(queries, window_size) * min(keys, MAX_KEYS) >= budget
+                )
                 if is_full or not likeness * keys < _padded(problem.keys) <= keys:
                     yield stack
                     stack = []
@@ -142,12 +146,12 @@ def _padded(length: int) -> int:
     return -(-length // MIN_QUERIES) * MIN_QUERIES
 
 
-def _band_size(length: int, reach: Reach) -> int:
+def _band_size(length: int, window_size: WindowSize) -> int:
     """Thin bands waste less on a diagonal and thick ones multiply faster."""
-    if reach == Reach(None, None):
+    if window_size == WindowSize(None, None):
         return _padded(math.ceil(length / math.ceil(length / MAX_QUERIES)))
-    if reach.before is not None and reach.after is not None:  # a window has a diagonal on each side
-        length = min(length, max(reach.before + reach.after, 3 * 64))
+    if window_size.left is not None and window_size.right is not None:  # a window has a diagonal on each side
+        length = min(length, max(window_size.left + window_size.right, 3 * 64))
     size = min(length // 3, math.isqrt(32 * length))
     return min(max(1 << size.bit_length() - 1, MIN_QUERIES), MAX_QUERIES)
 
@@ -156,17 +160,17 @@ class _Masker:
     """Lays out the tiles of one stack, whose problems have ``counts`` keys."""
 
     def __init__(
-        self, reach: Reach, group: int, counts: Integers, dtype: torch.dtype, device: torch.device
+        self, window_size: WindowSize, group: int, counts: Integers, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._reach, self._group, self._counts = reach, group, counts
+        self._window_size, self._group, self._counts = window_size, group, counts
         self._like = dtype, device
         self.keys = _padded(int(counts.max()))
-        self._padding_start = self.keys if reach.after == 0 else int(counts.min())
+        self._padding_start = self.keys if window_size.right == 0 else int(counts.min())
         is_padding = np.arange(self._padding_start, self.keys) >= counts[:, None, None]
         self._padding = upload(np.where(is_padding, -math.inf, 0), device).to(dtype)
 
     def tiles(self, queries: range, depth: int) -> Iterator[Tile]:
-        (before, after), rows = self._reach, len(queries) * self._group
+        (before, after), rows = self._window_size, len(queries) * self._group
         oldest, end = 0, _padded(int(self._counts[:depth].max()))
         covers = [(self._padding_start, self._padding[:depth])]  # each from a key on
         if after is not None:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from isoshard.kernels.attention.interface import Block
+from isoshard.kernels.attention.interface import AttentionBlock
 from isoshard.kernels.attention.tile_plan import Band, Order, Stack, Tile, plan_tiles
 from isoshard.kernels.dropout import Mask, zero_dropped
 from isoshard.kernels.gemm.matmul import batched_matmul
@@ -33,7 +33,7 @@ _SUMS_ALLOWED = 2.0**-8, 2.0**20  # beyond these, the scores that matter are too
 class Tiles:
     """Its operands are the packed queries, keys and values, dropout's numbers, and any kept weights."""
 
-    def __init__(self, block: Block, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, block: AttentionBlock, dtype: torch.dtype, device: torch.device) -> None:
         self._plan = plan_tiles(block, dtype, device)
         self._heads, self._kv_heads = sum(block.groups), len(block.groups)
 

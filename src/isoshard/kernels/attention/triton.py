@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels.attention import triton_kernels as kernels
-from isoshard.kernels.attention.interface import Block, Reach, serving
+from isoshard.kernels.attention.interface import AttentionBlock, WindowSize, serving
 from isoshard.kernels.dropout import Mask, lowest_kept
 from isoshard.kernels.upload import constant, upload
 
@@ -38,7 +38,7 @@ _SHAPES = {
 class Triton:
     """Its operands are the queries, keys and values, and dropout's numbers."""
 
-    def __init__(self, block: Block, device: torch.device) -> None:
+    def __init__(self, block: AttentionBlock, device: torch.device) -> None:
         self._block, self._device = block, device
 
     @staticmethod
@@ -74,14 +74,14 @@ class Triton:
         return grad_q, grad_k, grad_v
 
     def _launch(self, kernel: Any, shape: _Shape, q: Tensor, *tensors: Tensor) -> None:
-        own, others, reach, groups = self._block
+        own, others, window_size, groups = self._block
         tokens, heads, size = q.shape
         if kernel is kernels.backward_keys:
-            own, others, reach = others, own, Reach(reach.after, reach.before)
+            own, others, window_size = others, own, WindowSize(window_size.right, window_size.left)
             programs, pairing = len(groups), (0, *accumulate(groups))
         else:
             programs, pairing = heads, serving(groups)
-        before, after = (_FAR if side is None else min(side, _FAR) for side in reach)
+        before, after = (_FAR if side is None else min(side, _FAR) for side in window_size)
         work = _work(own, others, before, after, shape.own, shape.step, self._device)
         with torch.cuda.device_of(q):
             kernel[len(work) * programs,](

@@ -42,14 +42,14 @@ class Fp8(Products):
     def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
         return add_widened_(total, self.forward(x, w))
 
-    def by_input(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+    def dgrad(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
         return into(out, _multiply(self._gradient(g)[0], self._values(w, True), len(g), w.shape[1]))
 
-    def by_weight(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def wgrad(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
         return into(out, _multiply(self._gradient(g)[1], self._values(x, True), g.shape[1], x.shape[1]))
 
-    def add_by_weight(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
-        return add_widened_(total, self.by_weight(g, x))
+    def add_wgrad(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
+        return add_widened_(total, self.wgrad(g, x))
 
     def _values(self, x: Tensor, is_turned: bool) -> _Operand:
         return _operands(x, _VALUES, (is_turned,), self.kernels)[0]

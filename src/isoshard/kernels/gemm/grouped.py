@@ -59,10 +59,10 @@ class Grouped(Products):
     def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
         return total.add_(self.forward(x, w))
 
-    def by_input(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+    def dgrad(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
         return self._by_group(g, self._stacked(w), out)
 
-    def by_weight(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def wgrad(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
         if _is_fused(g, x):
             return into(out, grouped_mm(g.t(), x, offs=self._ends).flatten(0, 1))
         out = x.new_empty(g.shape[1] * len(self._groups), x.shape[1]) if out is None else out
@@ -70,9 +70,9 @@ class Grouped(Products):
             matmul(g[rows].t(), x[rows], place, self.kernels)
         return out
 
-    def add_by_weight(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
+    def add_wgrad(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
         if _is_fused(g, x):
-            return add_widened_(total, self.by_weight(g, x))
+            return add_widened_(total, self.wgrad(g, x))
         for rows, place in zip(self._groups, self._stacked(total), strict=True):
             add_matmul_(place, g[rows].t(), x[rows], self.kernels)
         return total

@@ -32,13 +32,13 @@ class Products:
     def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
         return add_matmul_(total, x, w.t(), self.kernels)
 
-    def by_input(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+    def dgrad(self, g: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
         return matmul(g, w, out, self.kernels)
 
-    def by_weight(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def wgrad(self, g: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
         return matmul(g.t(), x, out, self.kernels)
 
-    def add_by_weight(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
+    def add_wgrad(self, total: Tensor, g: Tensor, x: Tensor) -> Tensor:
         return add_matmul_(total, g.t(), x, self.kernels)
 
 

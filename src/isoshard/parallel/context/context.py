@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isoshard import collectives
 from isoshard.errors import InputError
-from isoshard.kernels.attention.interface import Reach
+from isoshard.kernels.attention.interface import WindowSize
 from isoshard.kernels.choice import PLAIN
 from isoshard.kernels.dropout import DropoutSite
 from isoshard.kernels.random import key_of
@@ -37,9 +37,9 @@ class Context:
         window = None if window is None else _whole_number("window", window, 1)
         self._causal = causal
         self._mesh = mesh
-        self._reach = Reach.of(causal, window)
+        self._window_size = WindowSize.of(causal, window)
         self._tokens = sum(lengths)
-        self._ring_spans = place(dict(enumerate(lengths)), mesh.cp.size, [self._reach])
+        self._ring_spans = place(dict(enumerate(lengths)), mesh.cp.size, [self._window_size])
         self._parts = self._ring_spans[mesh.cp.rank].split(mesh.ulysses.size)
         self._starts = upload(np.cumsum([0, *lengths]), mesh.device)
         own = self._parts[mesh.ulysses.rank]
@@ -89,10 +89,16 @@ class Context:
         if not 0 <= dropout < 1 or (dropout and seed is None):
             raise InputError(f"dropout is {dropout}, but must be from 0 to below 1, and above 0 needs a seed")
         site = DropoutSite(dropout, key_of(str(seed))) if dropout else None
-        reach = self._reach if window is None else Reach.of(self._causal, _whole_number("window", window, 1))
+        window_size = (
+            self._window_size
+            if window is None
+            else WindowSize.of(self._causal, _whole_number("window", window, 1))
+        )
         heads = Heads(0, (q.shape[1] // k.shape[1],) * k.shape[1])
         with torch.autocast(q.device.type, enabled=False):
-            return Ulysses(mesh.ulysses, Ring(mesh.cp, PLAIN))(q, k, v, self._ring_spans, heads, reach, site)
+            return Ulysses(mesh.ulysses, Ring(mesh.cp, PLAIN))(
+                q, k, v, self._ring_spans, heads, window_size, site
+            )
 
     def _indices(self, token_spans: TokenSpans) -> Tensor:
         documents, positions = token_spans.coordinates(self._mesh.device)

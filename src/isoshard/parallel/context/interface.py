@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from isoshard.kernels.attention.interface import Reach, serving
+from isoshard.kernels.attention.interface import WindowSize, serving
 from isoshard.kernels.dropout import DropoutSite
 from isoshard.parallel.context.partition import RingSpans
 from isoshard.parallel.tensor.interface import Cut, TensorParallel
@@ -28,9 +28,9 @@ class Heads(NamedTuple):
         return Heads(self.first + queries.start, tuple(needed.values())), range(min(needed), max(needed) + 1)
 
 
-def split_heads(layout: TensorParallel, query_heads: int, kv_heads: int) -> tuple[Heads, Cut, Cut]:
+def split_heads(tp: TensorParallel, query_heads: int, kv_heads: int) -> tuple[Heads, Cut, Cut]:
     """This rank's heads, and the cuts of query and KV heads. A KV head lies wherever it is needed."""
-    query = layout.cut(query_heads)
+    query = tp.cut(query_heads)
     whole = Heads(0, (query_heads // kv_heads,) * kv_heads)
     heads, needed = zip(*map(whole.part, query.spans), strict=True)
     return heads[query.index], query, Cut(needed, query.index)
@@ -44,7 +44,7 @@ class Attend(Protocol):
         v: Tensor,
         ring_spans: RingSpans,
         heads: Heads,
-        reach: Reach,
+        window_size: WindowSize,
         site: DropoutSite | None,
     ) -> Tensor:
         """The output for this rank's queries, with dropout at ``site``. All are ``[tokens, heads, d]``."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isoshard.kernels.attention.interface import Reach
+from isoshard.kernels.attention.interface import WindowSize
 from isoshard.kernels.upload import upload
 from isoshard.mesh.layout import even_sizes
 
@@ -69,13 +69,13 @@ def _coordinates(token_spans: TokenSpans, device: torch.device) -> tuple[Tensor,
     return both[0], both[1]
 
 
-def place(lengths: Mapping[int, int], ranks: int, reaches: Collection[Reach]) -> RingSpans:
-    """Shards for the documents of ``lengths``, given the layers' ``reaches``.
+def place(lengths: Mapping[int, int], ranks: int, window_sizes: Collection[WindowSize]) -> RingSpans:
+    """Shards for the documents of ``lengths``, given the layers' ``window_sizes``.
 
     A whole document needs no transfer, so only as many of the longest are cut as it takes to even out.
     """
     order = sorted((document for document in lengths if lengths[document]), key=lambda d: -lengths[d])
-    work = {d: sum(attention_work(lengths[d], reach) for reach in reaches) for d in order}
+    work = {d: sum(attention_work(lengths[d], window_size) for window_size in window_sizes) for d in order}
     cut = 0
     while (owners := _deal_whole(order[cut:], lengths, work, ranks)) is None:
         cut += 1 + cut // 8
@@ -84,7 +84,7 @@ def place(lengths: Mapping[int, int], ranks: int, reaches: Collection[Reach]) ->
         if document in owners:
             spans[owners[document]].append(DocumentSpan(document, 0, length))
             continue
-        for rank, start, stop in _zigzag(length, ranks, reaches):
+        for rank, start, stop in _zigzag(length, ranks, window_sizes):
             # Turning by the document spreads the tokens that do not divide.
             own = spans[(rank + document) % ranks]
             if own and own[-1].document == document and own[-1].stop == start:
@@ -93,9 +93,9 @@ def place(lengths: Mapping[int, int], ranks: int, reaches: Collection[Reach]) ->
     return tuple(TokenSpans(tuple(own)) for own in spans)
 
 
-def attention_work(length: int, reach: Reach) -> int:
+def attention_work(length: int, window_size: WindowSize) -> int:
     """The pairs of a query and a key in a document."""
-    sides = (length - 1 if side is None else min(side, length - 1) for side in reach)
+    sides = (length - 1 if side is None else min(side, length - 1) for side in window_size)
     return length + sum(side * length - side * (side + 1) // 2 for side in sides)
 
 
@@ -115,14 +115,14 @@ def _deal_whole(
     return owners if (shares.max(axis=0) - shares.mean(axis=0)).max() * ranks <= TOLERANCE - 1 else None
 
 
-def _zigzag(length: int, ranks: int, reaches: Collection[Reach]) -> Iterator[tuple[int, int, int]]:
+def _zigzag(length: int, ranks: int, window_sizes: Collection[WindowSize]) -> Iterator[tuple[int, int, int]]:
     """Each piece's rank, start and stop: 2n pieces, dealt from rank 0 up to n - 1 and back down.
 
     That evens out any work that is linear in the position. A long window bends the line, so each
     straight stretch is dealt by itself.
     """
     bends = {0, length}
-    for before, after in reaches:
+    for before, after in window_sizes:
         bends |= {before} if before and length / 32 < before < length else set()
         bends |= {length - after} if after and length / 32 < after < length else set()
     for first, last in pairwise(sorted(bends)):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from isoshard.kernels.attention.dispatch import attend, kernel_for, merge
-from isoshard.kernels.attention.interface import Block, Kernel, Reach
+from isoshard.kernels.attention.interface import AttentionBlock, AttentionKernel, WindowSize
 from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.dropout import DropoutSite, Mask
 from isoshard.kernels.memo import remembered
@@ -38,10 +38,10 @@ class Ring:
         v: Tensor,
         ring_spans: RingSpans,
         heads: Heads,
-        reach: Reach,
+        window_size: WindowSize,
         site: DropoutSite | None,
     ) -> Tensor:
-        plan = plan_ring(ring_spans, self.axis.rank, reach, heads.groups, q.device)
+        plan = plan_ring(ring_spans, self.axis.rank, window_size, heads.groups, q.device)
         call = _Call(self.axis, self.kernels, plan, ring_spans[self.axis.rank], heads, site)
         if not plan.hops:
             return attend(q, k, v, plan.own, call.mask(), self.kernels)
@@ -118,15 +118,15 @@ class _Call:
 
     def _visiting(
         self, hop: Hop, visit: Visit, q: Tensor, keys: Tensor, summary: Tensor
-    ) -> tuple[Kernel, list[Tensor]]:
+    ) -> tuple[AttentionKernel, list[Tensor]]:
         mask = self.mask(visit.queries, hop.positions[visit.keys])
         q = q.index_select(0, visit.queries)
         keys = keys.index_select(0, visit.keys)
         return self._prepared(visit.block, q, keys, mask, summary)
 
     def _prepared(
-        self, block: Block, q: Tensor, kv: Tensor, mask: Mask | None, summary: Tensor | None
-    ) -> tuple[Kernel, list[Tensor]]:
+        self, block: AttentionBlock, q: Tensor, kv: Tensor, mask: Mask | None, summary: Tensor | None
+    ) -> tuple[AttentionKernel, list[Tensor]]:
         kernel = kernel_for(q, block, mask is not None, self.kernels)
         return kernel, kernel.prepare(q, kv[:, 0], kv[:, 1], mask, summary)
 

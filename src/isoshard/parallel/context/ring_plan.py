@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from isoshard.kernels.attention.interface import EVERYTHING, Block, Reach
+from isoshard.kernels.attention.interface import EVERYTHING, AttentionBlock, WindowSize
 from isoshard.kernels.upload import upload
 from isoshard.parallel.context.partition import RingSpans, TokenSpans
 
@@ -22,7 +22,7 @@ from isoshard.parallel.context.partition import RingSpans, TokenSpans
 class Visit(NamedTuple):
     """A block, whose queries are these rows of the rank's and whose keys are these rows of a hop's."""
 
-    block: Block
+    block: AttentionBlock
     queries: Tensor
     keys: Tensor
 
@@ -35,7 +35,9 @@ class Hop(NamedTuple):
 
 
 class RingPlan(NamedTuple):
-    own: Block  # all of the rank's queries with the keys beside them, so that each has a first result
+    own: (
+        AttentionBlock  # all of the rank's queries with the keys beside them, so that each has a first result
+    )
     hops: list[Hop]  # from hop 0, with what is left of its own keys; none if no document is cut
 
 
@@ -52,16 +54,16 @@ class _Run(NamedTuple):
 class _Patch(NamedTuple):
     queries: range
     keys: range
-    reach: Reach
+    window_size: WindowSize
 
 
 @lru_cache(maxsize=8)
 def plan_ring(
-    ring_spans: RingSpans, rank: int, reach: Reach, groups: tuple[int, ...], device: torch.device
+    ring_spans: RingSpans, rank: int, window_size: WindowSize, groups: tuple[int, ...], device: torch.device
 ) -> RingPlan:
     ranks, mine = len(ring_spans), _runs(ring_spans[rank])
-    squares, patches = _own_patches(mine.values(), reach)
-    own = Block(squares, squares, reach, groups)
+    squares, patches = _own_patches(mine.values(), window_size)
+    own = AttentionBlock(squares, squares, window_size, groups)
     if not any(piece.start for token_spans in ring_spans for piece in token_spans.spans):
         return RingPlan(own, [])
 
@@ -69,13 +71,13 @@ def plan_ring(
     for steps in range(ranks):
         source, wanted = ring_spans[rank - steps], patches
         if steps:
-            patches = _patches(mine, _runs(source), reach)
-            wanted = _patches(_runs(ring_spans[(rank + steps) % ranks]), mine, reach)
+            patches = _patches(mine, _runs(source), window_size)
+            wanted = _patches(_runs(ring_spans[(rank + steps) % ranks]), mine, window_size)
         sent, arriving = (np.unique(_rows(patch.keys for patch in some)) for some in (wanted, patches))
         visits = []
         for alike in _without_overlap(patches):
-            queries, keys, reaches = zip(*alike, strict=True)
-            block = Block(tuple(map(len, queries)), tuple(map(len, keys)), reaches[0], groups)
+            queries, keys, window_sizes = zip(*alike, strict=True)
+            block = AttentionBlock(tuple(map(len, queries)), tuple(map(len, keys)), window_sizes[0], groups)
             visits.append(
                 Visit(block, on_device(_rows(queries)), on_device(arriving.searchsorted(_rows(keys))))
             )
@@ -92,42 +94,50 @@ def _runs(token_spans: TokenSpans) -> dict[int, list[_Run]]:
     return runs
 
 
-def _own_patches(documents: Iterable[list[_Run]], reach: Reach) -> tuple[tuple[int, ...], list[_Patch]]:
+def _own_patches(
+    documents: Iterable[list[_Run]], window_size: WindowSize
+) -> tuple[tuple[int, ...], list[_Patch]]:
     """The sizes of the squares on the diagonal, and the patches that they leave."""
     squares, patches = [], []
     for runs in documents:
         extent = runs[-1].positions.stop - runs[0].positions.start
-        if all(not side or side >= extent for side in reach):  # then only the order of positions matters
+        if all(
+            not side or side >= extent for side in window_size
+        ):  # then only the order of positions matters
             squares.append(sum(len(run.positions) for run in runs))
         else:
             squares += [len(run.positions) for run in runs]
-            patches += [patch for q in runs for k in runs if q is not k for patch in _between(q, k, reach)]
+            patches += [
+                patch for q in runs for k in runs if q is not k for patch in _between(q, k, window_size)
+            ]
     return tuple(squares), _joined(patches)
 
 
-def _patches(queries: dict[int, list[_Run]], keys: dict[int, list[_Run]], reach: Reach) -> list[_Patch]:
+def _patches(
+    queries: dict[int, list[_Run]], keys: dict[int, list[_Run]], window_size: WindowSize
+) -> list[_Patch]:
     pairs = ((q, k) for document, runs in queries.items() for k in keys.get(document, ()) for q in runs)
-    return _joined(patch for q, k in pairs for patch in _between(q, k, reach))
+    return _joined(patch for q, k in pairs for patch in _between(q, k, window_size))
 
 
-def _between(queries: _Run, keys: _Run, reach: Reach) -> Iterator[_Patch]:
+def _between(queries: _Run, keys: _Run, window_size: WindowSize) -> Iterator[_Patch]:
     """What the queries see of keys that lie apart from them: two rectangles and a triangle at most."""
     (a, b), (c, d) = ((run.positions.start, run.positions.stop) for run in (queries, keys))
-    side = reach.before if d <= a else reach.after
+    side = window_size.left if d <= a else window_size.right
     if side is None:
         found = [(a, b, c, d, EVERYTHING)]
     elif d <= a:
         first, stop = max(a, c + side + 1), min(b, d + side)  # the queries that see only the later keys
         found = [
             (a, min(b, first), c, d, EVERYTHING),
-            (first, stop, first - side, stop - side, Reach(0, None)),
+            (first, stop, first - side, stop - side, WindowSize(0, None)),
             (first, stop, stop - side, d, EVERYTHING),
         ]
     else:
         first, stop = max(a, c - side), min(b, d - 1 - side)  # the queries that see only the earlier keys
         found = [
             (first, stop, c, first + side, EVERYTHING),
-            (first, stop, first + side, stop + side, Reach(None, 0)),
+            (first, stop, first + side, stop + side, WindowSize(None, 0)),
             (max(a, stop), b, c, d, EVERYTHING),
         ]
     for q_start, q_stop, k_start, k_stop, seen in found:
@@ -143,11 +153,11 @@ def _joined(patches: Iterable[_Patch]) -> list[_Patch]:
         for patch in sorted(patches, key=lambda p: (p.queries.start, p.queries.stop, p.keys.start)):
             last = joined[-1] if joined else patch
             if last == (patch.queries, range(last.keys.start, patch.keys.start), EVERYTHING) and (
-                patch.reach == EVERYTHING
+                patch.window_size == EVERYTHING
             ):
                 patch = patch._replace(keys=range(joined.pop().keys.start, patch.keys.stop))
             joined.append(patch)
-        patches = [_Patch(keys, queries, reach) for queries, keys, reach in joined]
+        patches = [_Patch(keys, queries, window_size) for queries, keys, window_size in joined]
     return patches
 
 
@@ -156,7 +166,7 @@ def _without_overlap(patches: list[_Patch]) -> list[list[_Patch]]:
     lists: list[list[_Patch]] = []
     for patch in sorted(patches, key=lambda patch: patch.queries.start):
         for alike in lists:
-            if alike[-1].reach == patch.reach and alike[-1].queries.stop <= patch.queries.start:
+            if alike[-1].window_size == patch.window_size and alike[-1].queries.stop <= patch.queries.start:
                 alike.append(patch)
                 break
         else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from isoshard.kernels.attention.interface import Reach
+from isoshard.kernels.attention.interface import WindowSize
 from isoshard.kernels.dropout import DropoutSite
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.layout import even_sizes
@@ -31,12 +31,12 @@ class Ulysses:
         v: Tensor,
         ring_spans: RingSpans,
         heads: Heads,
-        reach: Reach,
+        window_size: WindowSize,
         site: DropoutSite | None,
     ) -> Tensor:
         axis, size = self.axis, q.shape[-1]
         if axis.size == 1:
-            return self.ring(q, k, v, ring_spans, heads, reach, site)
+            return self.ring(q, k, v, ring_spans, heads, window_size, site)
         tokens = even_sizes(len(ring_spans[self.ring.axis.rank]), axis.size)
         queries = Cut.evenly(q.shape[1], axis.size, axis.rank).spans
         parts, keys = zip(*map(heads.part, queries), strict=True)
@@ -51,7 +51,7 @@ class Ulysses:
         arrived = Route(axis, Moves(sent, received)).apply(torch.cat([x.flatten(0, 1) for x in outgoing]))
         q, k, v = arrived.view(sum(tokens), sum(counts), size).split(counts, dim=1)
 
-        out = self.ring(q, k, v, ring_spans, parts[axis.rank], reach, site)
+        out = self.ring(q, k, v, ring_spans, parts[axis.rank], window_size, site)
 
         sent = [n * counts[0] for n in tokens]
         received = [tokens[axis.rank] * len(own) for own in queries]

@@ -45,13 +45,13 @@ class Experts:
 
     axis: Axis
     context: Axis
-    layout: TensorParallel
+    tp: TensorParallel
 
     def cut(self, experts: int) -> Cut:
         return Cut.evenly(experts, self.axis.size, self.axis.rank)
 
     def trip(self, choices: Tensor, experts: int) -> Dispatch:
-        axis, joined, cut = self.axis, self.layout.sequence, self.cut(experts)
+        axis, joined, cut = self.axis, self.tp.sequence, self.cut(experts)
 
         def count() -> tuple[Tensor]:
             mine = _histogram(choices.flatten(), experts)[None]
@@ -62,7 +62,7 @@ class Experts:
         arriving = counts[:, :, cut.own.start : cut.own.stop]
         sent = np.add.reduceat(counts[joined.rank, axis.rank], [span.start for span in cut.spans])
         moves = Moves(sent.tolist(), arriving[joined.rank].sum(axis=1).tolist())
-        products = Grouped(arriving.reshape(-1, len(cut.own)), choices.device, self.layout.kernels)
+        products = Grouped(arriving.reshape(-1, len(cut.own)), choices.device, self.tp.kernels)
         rows = Rows(arriving.sum(axis=(1, 2)).tolist(), products)
         return Dispatch(
             Route(axis, moves, Permutation.sorting(choices.t().flatten())), rows, choices.shape[1]
@@ -80,14 +80,12 @@ class Router(nn.Module):
     def __init__(self, seam: Experts, name: str, hidden: int, routing: Routing, layers: int) -> None:
         super().__init__()
         self.seam, self.name, self.routing, self.layers = seam, name, routing, layers
-        self.weight = seam.layout.weight(
-            [(f"{name}.weight", (Whole(routing.experts), Hidden(hidden)))], "normal"
-        )
+        self.weight = seam.tp.weight([(f"{name}.weight", (Whole(routing.experts), Hidden(hidden)))], "normal")
 
     def forward(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        routing, layout, exact = self.routing, self.seam.layout, wide(x.dtype)
+        routing, tp, exact = self.routing, self.seam.tp, wide(x.dtype)
         probabilities = collectives.all_reduce(
-            x.to(exact) @ self.weight().to(exact).t(), layout.features
+            x.to(exact) @ self.weight().to(exact).t(), tp.features
         ).softmax(1)
         (choices,) = remembered("routing", lambda: (probabilities.detach().topk(routing.chosen).indices,))
         loss = probabilities.new_zeros(())
@@ -95,14 +93,14 @@ class Router(nn.Module):
             slopes = self._slopes(choices, tokens).to(exact)
             loss = (probabilities.detach() * slopes).sum()
             probabilities = _AddGradient.apply(probabilities, slopes * routing.balancing)
-        if layout.features.rank == layout.copies.rank == 0:  # the others have the same tokens
+        if tp.features.rank == tp.copies.rank == 0:  # the others have the same tokens
             tokens.tallies[self.name] = torch.cat(
                 [loss[None].double(), _histogram(choices.flatten(), routing.experts)]
             )
         shares = probabilities.gather(1, choices)
         if routing.renormalise:
             shares = shares / shares.sum(dim=1, keepdim=True)
-        return choices, collectives.copy(shares, layout.features)
+        return choices, collectives.copy(shares, tp.features)
 
     def _slopes(self, choices: Tensor, tokens: Tokens) -> Tensor:
         """The balancing loss's derivatives by the probabilities."""
@@ -110,7 +108,7 @@ class Router(nn.Module):
         documents, _ = tokens.held.coordinates(choices.device)
         rows = torch.searchsorted(tokens.documents, documents)
         counts = _histogram((rows[:, None] * experts + choices).flatten(), len(tokens.documents) * experts)
-        for axis in (self.seam.layout.holders, self.seam.context):
+        for axis in (self.seam.tp.holders, self.seam.context):
             counts = axis.sum(counts).wait()
         counts = counts.view(-1, experts).double()
         weight = self.routing.chosen * experts / (self.layers * tokens.step_tokens)

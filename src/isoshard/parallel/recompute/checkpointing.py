@@ -45,14 +45,14 @@ def recompute(
     if axis is not None:
         _require_alike(moved, axis)
     stash = Stash(moved, axis, fresh_room(offload), _earlier_stash(moved))
-    result = run_segment(fn, args, kwargs, moved, stash.fetch)
+    result = checkpoint_call(fn, args, kwargs, moved, stash.fetch)
     for x in tree_leaves(result):
         if isinstance(x, Tensor) and x.grad_fn is not None and moved:
             _metadata(x.grad_fn)[_MARK] = weakref.ref(stash)
     return result
 
 
-def run_segment(
+def checkpoint_call(
     fn: Callable[..., T],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],

@@ -21,7 +21,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from isoshard.kernels.memo import Kind, Memo
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.workspace import Workspace
-from isoshard.parallel.recompute.checkpointing import run_segment
+from isoshard.parallel.recompute.checkpointing import checkpoint_call
 from isoshard.parallel.recompute.early_save import save_early, saved_by
 from isoshard.parallel.recompute.selective import keeping_recipes
 from isoshard.parallel.recompute.stash import Stash
@@ -38,8 +38,8 @@ TokenWise = Callable[[Tensor, Tokens], Tensor]
 class RecomputePolicy:
     """Ranks that have the same inputs keep a share each. All wait in one buffer."""
 
-    def __init__(self, mode: str, layout: TensorParallel, offload: bool = False) -> None:
-        copies, self._joined = layout.copies, layout.sequence.size
+    def __init__(self, mode: str, tp: TensorParallel, offload: bool = False) -> None:
+        copies, self._joined = tp.copies, tp.sequence.size
         self._mode, self._copies = mode, copies
         is_offloaded = offload and copies.device.type == "cuda"
         self._workspace = Workspace(
@@ -51,7 +51,7 @@ class RecomputePolicy:
         self._free: list[Tensor] = []
         self._latest: Stash | None = None
 
-    def rewind(self, segments: int, x: Tensor) -> None:
+    def begin_pass(self, segments: int, x: Tensor) -> None:
         """Begin a pass of that many segments, with inputs like ``x``. The slot's last must be over."""
         if self._mode != "none" and torch.is_grad_enabled():
             share = even_sizes(x.numel(), self._copies.size)[self._copies.rank]
@@ -69,7 +69,7 @@ class RecomputePolicy:
                 return layer(x, *rest)
         return _checkpoint(lambda x: layer(x, *rest), x, lambda: stash.fetch()[0], _KEPT[self._mode])
 
-    def finish_in_tiles(self, block: TokenWise, x: Tensor, tokens: Tokens) -> Tensor:
+    def run_in_tiles(self, block: TokenWise, x: Tensor, tokens: Tokens) -> Tensor:
         """A segment's last block. If it will run again anyway, it runs on a tile of tokens at a time."""
         count = math.ceil(max(tokens.sizes) * self._joined / (TILE_TOKENS * (1 if x.is_cpu else 4)))
         if count <= 1 or self._mode not in _KEPT or not x.requires_grad:
@@ -108,6 +108,6 @@ def _checkpoint(
             return function(x)
 
     # The layers' random numbers are a function of coordinates, so there is nothing to replay or check.
-    return run_segment(
+    return checkpoint_call(
         remembering, (x,), {}, [x], lambda: [fetch()], preserve_rng_state=False, determinism_check="none"
     )

@@ -109,8 +109,8 @@ class TensorParallel(Protocol):
         """The hidden ``tokens.target_rows`` to ``scale`` times their summed loss, alike on every rank."""
 
 
-def own_features(layout: TensorParallel, hidden: int) -> range:
-    return Cut.evenly(hidden, layout.features.size, layout.features.rank).own
+def own_features(tp: TensorParallel, hidden: int) -> range:
+    return Cut.evenly(hidden, tp.features.size, tp.features.rank).own
 
 
 def place_weight(

@@ -20,23 +20,21 @@ from isoshard.parallel.weights import Fill, Weight
 
 
 class Embedding(nn.Module):
-    def __init__(
-        self, layout: TensorParallel, name: str, vocabulary: int, hidden: int, frozen_id: int | None
-    ):
+    def __init__(self, tp: TensorParallel, name: str, vocabulary: int, hidden: int, frozen_id: int | None):
         super().__init__()
-        self.layout, self.frozen_id = layout, frozen_id
-        self.weight = layout.weight([(f"{name}.weight", (Vocabulary(vocabulary), Hidden(hidden)))], "normal")
+        self.tp, self.frozen_id = tp, frozen_id
+        self.weight = tp.weight([(f"{name}.weight", (Vocabulary(vocabulary), Hidden(hidden)))], "normal")
 
     def forward(self, tokens: Tokens) -> Tensor:
-        return self.layout.embed(tokens, self.weight, self.frozen_id)
+        return self.tp.embed(tokens, self.weight, self.frozen_id)
 
 
 class Table(nn.Module):
     """An embedding small enough for a rank to hold every row, such as that of positions."""
 
-    def __init__(self, layout: TensorParallel, name: str, rows: int, hidden: int) -> None:
+    def __init__(self, tp: TensorParallel, name: str, rows: int, hidden: int) -> None:
         super().__init__()
-        self.weight = layout.weight([(f"{name}.weight", (Whole(rows), Hidden(hidden)))], "normal")
+        self.weight = tp.weight([(f"{name}.weight", (Whole(rows), Hidden(hidden)))], "normal")
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.weight.look_up(rows)
@@ -47,7 +45,7 @@ class Linear(nn.Module):
 
     def __init__(
         self,
-        layout: TensorParallel,
+        tp: TensorParallel,
         source: Hidden | Cut,
         targets: Sequence[tuple[str, Hidden | Cut]],
         bias: bool,
@@ -56,20 +54,20 @@ class Linear(nn.Module):
         is_fp8: bool = False,
     ) -> None:
         super().__init__()
-        self.layout, self.source = layout, source
+        self.tp, self.source = tp, source
         self.target = targets[0][1]
         self.is_fp8 = is_fp8
-        self.weight = layout.weight([(f"{name}.weight", (target, source)) for name, target in targets], fill)
+        self.weight = tp.weight([(f"{name}.weight", (target, source)) for name, target in targets], fill)
         biases = [(f"{name}.bias", (target,)) for name, target in targets]
-        self.bias = layout.weight(biases, "zeros") if bias else None
-        self.adapter = Adapter(layout, source, targets, lora) if lora else None
+        self.bias = tp.weight(biases, "zeros") if bias else None
+        self.adapter = Adapter(tp, source, targets, lora) if lora else None
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         if rows.products is DENSE:  # The experts' rows come with grouped products of their own.
-            rows = Rows(rows.sizes, (Fp8 if self.is_fp8 else Products)(self.layout.kernels))
+            rows = Rows(rows.sizes, (Fp8 if self.is_fp8 else Products)(self.tp.kernels))
         # The adapter runs first, so that recompute can stop before the product.
         update = None if self.adapter is None else self.adapter(x, rows)
-        out = self.layout.project(x, self.weight, self.source, self.target, rows)
+        out = self.tp.project(x, self.weight, self.source, self.target, rows)
         out = out if update is None else update.add_(out)
         return out if self.bias is None else out + self.bias()
 
@@ -82,7 +80,7 @@ class Norm(nn.Module):
 
     def __init__(
         self,
-        layout: TensorParallel,
+        tp: TensorParallel,
         name: str,
         features: Hidden | Whole,
         eps: float,
@@ -90,10 +88,10 @@ class Norm(nn.Module):
         offset: float = 0.0,
     ) -> None:
         super().__init__()
-        self.eps, self.offset, self.kernels = eps, offset, layout.kernels
-        self.weight = layout.weight([(f"{name}.weight", (features,))], "zeros" if offset else "ones")
-        self.bias = layout.weight([(f"{name}.bias", (features,))], "zeros") if centred else None
-        axis = layout.features
+        self.eps, self.offset, self.kernels = eps, offset, tp.kernels
+        self.weight = tp.weight([(f"{name}.weight", (features,))], "zeros" if offset else "ones")
+        self.bias = tp.weight([(f"{name}.bias", (features,))], "zeros") if centred else None
+        axis = tp.features
         is_split = isinstance(features, Hidden) and axis.size > 1
         self.width = Width(features.total, (lambda sums: axis.sum(sums).wait()) if is_split else None)
 
@@ -107,10 +105,10 @@ class Norm(nn.Module):
 class Dropout(nn.Module):
     """Of hidden activations. ``name`` tells its masks from those of every other site."""
 
-    def __init__(self, layout: TensorParallel, name: str, hidden: int, rate: float) -> None:
+    def __init__(self, tp: TensorParallel, name: str, hidden: int, rate: float) -> None:
         super().__init__()
-        self.name, self.rate, self.kernels = name, rate, layout.kernels
-        self.features = own_features(layout, hidden)
+        self.name, self.rate, self.kernels = name, rate, tp.kernels
+        self.features = own_features(tp, hidden)
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         if (site := tokens.site(self.name, self.rate)) is None:
@@ -135,7 +133,7 @@ class Head(nn.Module):
 
     def __init__(
         self,
-        layout: TensorParallel,
+        tp: TensorParallel,
         name: str,
         vocabulary: int,
         hidden: int,
@@ -143,9 +141,9 @@ class Head(nn.Module):
         bias: str | None,
     ) -> None:
         super().__init__()
-        self.layout, ids = layout, Vocabulary(vocabulary)
-        self.weight = tied or layout.weight([(f"{name}.weight", (ids, Hidden(hidden)))], "normal")
-        self.bias = layout.weight([(f"{bias}.bias", (ids,))], "zeros") if bias else None
+        self.tp, ids = tp, Vocabulary(vocabulary)
+        self.weight = tied or tp.weight([(f"{name}.weight", (ids, Hidden(hidden)))], "normal")
+        self.bias = tp.weight([(f"{bias}.bias", (ids,))], "zeros") if bias else None
 
     def forward(self, x: Tensor, tokens: Tokens, scale: float) -> Tensor:
-        return self.layout.loss(x, self.weight, self.bias, tokens, scale)
+        return self.tp.loss(x, self.weight, self.bias, tokens, scale)

@@ -35,32 +35,32 @@ class Adapter(nn.Module):
 
     def __init__(
         self,
-        layout: TensorParallel,
+        tp: TensorParallel,
         source: Hidden | Cut,
         targets: Sequence[tuple[str, Hidden | Cut]],
         lora: Lora,
     ) -> None:
         super().__init__()
-        self.layout, self.scale = layout, lora.scale
+        self.tp, self.scale = tp, lora.scale
         self.is_inward = isinstance(source, Hidden)
         names = dict.fromkeys(name for name, _ in targets)
         middle = Whole(lora.rank)
-        self.down = layout.weight([(name + DOWN, (middle, source)) for name in names], "adapter")
-        self.up = layout.weight([(name + UP, (target, middle)) for name, target in targets], "zeros")
+        self.down = tp.weight([(name + DOWN, (middle, source)) for name in names], "adapter")
+        self.up = tp.weight([(name + UP, (target, middle)) for name, target in targets], "zeros")
         self.heights = [sum(box.shape[0] for box in self.up.boxes if box.name == name + UP) for name in names]
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        layout, middle = self.layout, x @ self.down().t()
-        sizes = rows.sizes if layout.sequence.size > 1 else [len(middle)]
+        tp, middle = self.tp, x @ self.down().t()
+        sizes = rows.sizes if tp.sequence.size > 1 else [len(middle)]
         # Every rank along ``features`` has a term of the sum, and then makes its own use of it.
-        middle = collectives.copy(collectives.all_reduce(middle, layout.features), layout.features)
+        middle = collectives.copy(collectives.all_reduce(middle, tp.features), tp.features)
         if self.is_inward:
             middle = collectives.all_gather(
-                collectives.copy(middle, layout.copies), layout.sequence, 0, "sum", sizes=sizes
+                collectives.copy(middle, tp.copies), tp.sequence, 0, "sum", sizes=sizes
             )
         else:
             middle = collectives.all_reduce(
-                collectives.reduce_scatter(middle, layout.sequence, 0, sizes=sizes), layout.copies
+                collectives.reduce_scatter(middle, tp.sequence, 0, sizes=sizes), tp.copies
             )
         up = torch.block_diag(*self.up().split(self.heights))
         return torch.addmm(middle.new_zeros(()), middle, up.t(), beta=0, alpha=self.scale)

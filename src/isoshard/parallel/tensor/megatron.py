@@ -71,8 +71,8 @@ class TensorParallel1D:
         if isinstance(source, Cut):
             receipt = save_early(None if weight.is_frozen else x, weight.value)
             return _ProjectOut.apply(x, receipt, weight, self, rows)
-        layout = self if isinstance(target, Cut) else TensorParallel1D(self.axis.alone(), self.kernels)
-        return _ProjectIn.apply(x, weight.value, weight, layout, rows)
+        tp = self if isinstance(target, Cut) else TensorParallel1D(self.axis.alone(), self.kernels)
+        return _ProjectIn.apply(x, weight.value, weight, tp, rows)
 
     def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
         return cross_entropy(x, head, bias, tokens, scale, self, self.kernels)
@@ -94,20 +94,18 @@ def _region(dimensions: tuple[Dimension, ...], index: int) -> Region:
     return tuple(d.spans[index] if isinstance(d, Cut) else range(d.total) for d in dimensions)
 
 
-def _is_piecewise(layout: TensorParallel1D, rows: Rows) -> bool:
-    transport = layout.sequence.transport
-    return (
-        layout.kernels.tp_overlap and rows.products.is_by_row and transport is not None and transport.overlaps
-    )
+def _is_piecewise(tp: TensorParallel1D, rows: Rows) -> bool:
+    transport = tp.sequence.transport
+    return tp.kernels.tp_overlap and rows.products.is_by_row and transport is not None and transport.overlaps
 
 
 def _enter_and_multiply(
-    layout: TensorParallel1D, x: Tensor, rows: Rows, multiply: Multiply, width: int
+    tp: TensorParallel1D, x: Tensor, rows: Rows, multiply: Multiply, width: int
 ) -> tuple[Tensor, Tensor]:
     """All holders' rows, and their product, which is ``width`` wide."""
-    if _is_piecewise(layout, rows):
-        return gather_and_multiply(layout.axis, x, rows.sizes, multiply, width)
-    whole = rows.products.arrange(layout.enter(x, rows.sizes).wait())
+    if _is_piecewise(tp, rows):
+        return gather_and_multiply(tp.axis, x, rows.sizes, multiply, width)
+    whole = rows.products.arrange(tp.enter(x, rows.sizes).wait())
     return whole, multiply(whole, None)
 
 
@@ -116,20 +114,20 @@ class _ProjectIn(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, value: Tensor, weight: Weight, layout: TensorParallel1D, rows: Rows
+        ctx: Any, x: Tensor, value: Tensor, weight: Weight, tp: TensorParallel1D, rows: Rows
     ) -> Tensor:
         def multiply(some: Tensor, out: Tensor | None) -> Tensor:
             return rows.products.forward(some, value, out)
 
-        ctx.arguments = weight, layout, *rows
+        ctx.arguments = weight, tp, *rows
         ctx.save_for_backward(None if weight.is_frozen else x)
-        return _enter_and_multiply(layout, x, rows, multiply, len(value))[1]
+        return _enter_and_multiply(tp, x, rows, multiply, len(value))[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, layout, sizes, products) = ctx.saved_tensors, ctx.arguments
-        whole = None if x is None else layout.enter(x, sizes)
-        grad_x = layout.leave(products.restore(products.by_input(grad, weight.value)), sizes)
+        (x,), (weight, tp, sizes, products) = ctx.saved_tensors, ctx.arguments
+        whole = None if x is None else tp.enter(x, sizes)
+        grad_x = tp.leave(products.restore(products.dgrad(grad, weight.value)), sizes)
         if whole is not None:
             weight.add_product(grad, products.arrange(whole.wait()), products)
         return grad_x.wait(), None, None, None, None
@@ -138,23 +136,23 @@ class _ProjectIn(torch.autograd.Function):
 class _ProjectOut(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, receipt: Tensor, weight: Weight, layout: TensorParallel1D, rows: Rows
+        ctx: Any, x: Tensor, receipt: Tensor, weight: Weight, tp: TensorParallel1D, rows: Rows
     ) -> Tensor:
-        ctx.arguments = receipt, weight, layout, rows
+        ctx.arguments = receipt, weight, tp, rows
         multiply = partial(rows.products.forward, w=weight.value)
-        if _is_piecewise(layout, rows):
-            return multiply_and_scatter(layout.axis, x, rows.sizes, multiply)
-        return layout.leave(rows.products.restore(multiply(x)), rows.sizes).wait()
+        if _is_piecewise(tp, rows):
+            return multiply_and_scatter(tp.axis, x, rows.sizes, multiply)
+        return tp.leave(rows.products.restore(multiply(x)), rows.sizes).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        receipt, weight, layout, rows = ctx.arguments
+        receipt, weight, tp, rows = ctx.arguments
         x = saved_by(receipt)
 
         def multiply(some: Tensor, out: Tensor | None) -> Tensor:
-            return rows.products.by_input(some, weight.value, out)
+            return rows.products.dgrad(some, weight.value, out)
 
-        whole, grad_x = _enter_and_multiply(layout, grad, rows, multiply, weight.shape[1])
+        whole, grad_x = _enter_and_multiply(tp, grad, rows, multiply, weight.shape[1])
         if x is not None:
             weight.add_product(whole, x, rows.products)
         return grad_x, None, None, None, None

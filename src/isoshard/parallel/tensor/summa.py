@@ -72,14 +72,14 @@ class Panels:
         """``A B.T``, from the blocks of A and of B transposed."""
         rights = self._spread(b_t, self._grid.column, self._down_column, "right")
         out = a.new_empty(len(a), self._widths[0])
-        return self._collect(partial(self.products.by_input, a), rights, self._grid.row, self._along_row, out)
+        return self._collect(partial(self.products.dgrad, a), rights, self._grid.row, self._along_row, out)
 
     def atb(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """``A.T B``, transposed. It is summed in the dtype of ``out``."""
         out = b.new_empty(b.shape[1], self._widths[1]) if out is None else out
         lefts = self._spread(a, self._grid.row, self._along_row, "left")
         return self._collect(
-            partial(self.products.by_weight, b), lefts, self._grid.column, self._down_column, out
+            partial(self.products.wgrad, b), lefts, self._grid.column, self._down_column, out
         )
 
     def _spread(self, block: Tensor, axis: Axis, panels: Sequence[_Panel], name: str) -> Iterator[Tensor]:
