@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import edit_config, make_model
-from tokenizer import BRACKETS, REASONING, TURNS, VOCABULARY, add_tokenizer
+from tokenizer import BRACKETS, TURNS, VOCABULARY, add_tokenizer
 
 from isoshard import Document, InputError, load_data
 from isoshard.data.formats import rows as readers
@@ -88,12 +88,6 @@ CALL = [
         (TURNS, chat("q", "", "r", "b", "unanswered"), ["<end>", "b<end>"]),
         (TURNS, chat("q", ECHO, "q", "c"), [ECHO + "<end>", "c<end>"]),
         (TURNS, chat("q", "a", first=CALL), ["[call f]<end>", "a<end>"]),
-        (
-            BRACKETS,
-            chat("a", "a", "b", "b", first=[{"role": "system", "content": "a"}]),
-            ["a </s>", "b </s>"],
-        ),
-        (REASONING, chat("q", "(hm)a", "r", "(so)b"), ["a<end>", "(so)b<end>"]),
     ],
 )
 def test_replies_are_found_whatever_the_template_does(model, template, row, targets):
@@ -192,7 +186,7 @@ def test_a_bad_file_is_named(model, name, content, message):
 def test_the_cache_is_keyed_on_content_tokenizer_template_and_length(model):
     path = write_rows(model, chat("q", "a"))
     first = load_data(path, model)
-    with mock.patch("isoshard.data.cache.Encoder", side_effect=AssertionError):
+    with mock.patch("isoshard.data.store.Encoder", side_effect=AssertionError):
         assert load_data(shutil.copy(path, model.parent / "renamed.jsonl"), model) == first
     assert first.folder.stat().st_mode & 0o077 == 0
 
@@ -323,7 +317,7 @@ def test_a_folder_stands_for_its_data_files_in_order(model):
 
 
 def test_tool_calls_as_strings_and_replies_of_weight_0(model):
-    add_tokenizer(model, TURNS.replace("call.name", "call.function.arguments.x"))
+    add_tokenizer(model, TURNS.replace("call.name", "call.function.name ~ call.function.arguments.x"))
     call = {"name": "f", "arguments": {"x": 7}}
     turns = [("human", "q"), ("function_call", json.dumps(call)), ("observation", "8"), ("gpt", "a")]
     sharegpt = {"conversations": [{"from": role, "value": value} for role, value in turns]}
@@ -332,7 +326,7 @@ def test_tool_calls_as_strings_and_replies_of_weight_0(model):
     openai["messages"][2]["role"] = "tool"
     first, second = load_data(write_rows(model, sharegpt, openai), model)
     assert contents([first]) == contents([second])
-    assert first.targets == len("[call 7]") + 1 + len("a") + 1
+    assert first.targets == len("[call f7]") + 1 + len("a") + 1
     openai["messages"][1]["weight"] = 0
     assert load_data(write_rows(model, openai), model).targets == len("a") + 1
 

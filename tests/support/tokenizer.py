@@ -1,5 +1,6 @@
 """A byte-level tokenizer, and chat templates with the habits of real ones."""
 
+import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
@@ -26,16 +27,31 @@ REASONING = (
 )
 
 
-def add_tokenizer(folder, template=TURNS):
-    special = ["<s>", "</s>", "<turn>", "<end>"]
-    tokens = special + sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+def make_tokenizer(template=TURNS, special=(), merges=(), eos_token="</s>"):
+    """Each byte is a token. ``special`` tokens and the results of ``merges`` come after the first 260."""
+    first = ["<s>", "</s>", "<turn>", "<end>"]
+    tokens = [*first, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, list(merges)))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    backend.add_special_tokens(special)
+    backend.add_special_tokens([*first, *special])
     backend.enable_truncation(5)  # as some published tokenizers have it
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token=eos_token,
+        pad_token="</s>",
+        chat_template=template,
     )
+
+
+def add_tokenizer(folder, template=TURNS, **options):
+    tokenizer = make_tokenizer(template, **options)
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def target_runs(document):
+    """Returns the start and the end of each run of targets."""
+    is_target = np.concatenate([[False, False], document.labels[1:] != -100, [False]])
+    return np.flatnonzero(np.diff(is_target)).reshape(-1, 2).tolist()

@@ -42,9 +42,9 @@ class Document:
         self, ids: ArrayLike, labels: ArrayLike | None = None, *, end_tokens: Sequence[int] = ()
     ) -> None:
         self.end_tokens = tuple(end_tokens)
-        self.ids = _integers(ids, "input_ids")
+        self.ids = integers(ids, "input_ids")
         self.has_labels = labels is not None
-        self.labels = self.ids if labels is None else _integers(labels, "labels")
+        self.labels = self.ids if labels is None else integers(labels, "labels")
         if len(self.labels) != len(self.ids):
             raise InputError(f"there are {len(self.ids)} input_ids but {len(self.labels)} labels")
         self.targets = int(np.count_nonzero(self.labels[1:] != IGNORED))
@@ -63,7 +63,7 @@ class Document:
                 raise InputError(f"{kind} {outside[0]} is outside the model's vocabulary, 0 to {size - 1}")
 
 
-def _integers(values: ArrayLike, name: str) -> Integers:
+def integers(values: ArrayLike, name: str) -> Integers:
     try:
         array = np.asarray(values)
         if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
@@ -84,6 +84,7 @@ class Dataset(Sequence[Document]):
     tokens: int
     targets: int
     truncated: int
+    split_rows: int  # the rows that gave several documents
     digest: str  # of the documents themselves
     end_tokens: tuple[int, ...]  # the ids that end the learnt replies of chats
     seq_len: int | None
@@ -92,8 +93,14 @@ class Dataset(Sequence[Document]):
 
     TOKENS_FILE = "tokens.bin"  # little-endian int32 pairs: id, label
     NO_LABELS = -1  # in place of each label of a document that has none
-    ENDS_FILE = "ends.bin"  # little-endian int64: where each document ends
-    PLACES_FILE = "places.bin"  # little-endian int64 triples: each document's file, row and line
+    ENDS_FILE = "ends.bin"  # little-endian int64: the token at which each document ends
+    ROW_ENDS_FILE = "row_ends.bin"  # little-endian int64: the document at which each row ends
+    PLACES_FILE = "places.bin"  # little-endian int64 triples: each row's file, number and line
+    FILES = (TOKENS_FILE, ENDS_FILE, ROW_ENDS_FILE, PLACES_FILE)
+
+    @cached_property
+    def _row_ends(self) -> Integers:
+        return np.memmap(self.folder / self.ROW_ENDS_FILE, dtype="<i8", mode="r")
 
     @cached_property
     def ends(self) -> Integers:
@@ -126,8 +133,10 @@ class Dataset(Sequence[Document]):
 
     def place(self, index: int) -> str:
         """Returns the file and the line of the row that document ``index`` came from."""
-        places = np.memmap(self.folder / self.PLACES_FILE, dtype="<i8", mode="r", shape=(len(self), 3))
-        file, row, line = places[index].tolist()
+        places = np.memmap(self.folder / self.PLACES_FILE, dtype="<i8", mode="r").reshape(-1, 3)
+        file, row, line = places[
+            np.searchsorted(self._row_ends, range(len(self))[index], side="right")
+        ].tolist()
         return str(Place(self.files[file], row, line))
 
     def notes(self) -> list[str]:
@@ -138,6 +147,11 @@ class Dataset(Sequence[Document]):
             notes.append(f"{len(skipped):,} files of other splits were skipped: {names}")
         if self.truncated:
             notes.append(f"{self.truncated:,} rows lost their end to --seq-len {self.seq_len}")
+        if self.split_rows:
+            notes.append(
+                f"{self.split_rows:,} rows became several documents, "
+                "since they were packed or their replies need prompts of their own"
+            )
         return notes
 
     def steps(self, batch_tokens: int, epoch: int = 0, seed: int | None = None) -> Iterator[list[Document]]:
@@ -146,15 +160,21 @@ class Dataset(Sequence[Document]):
             yield [self[index] for index in indices.tolist()]
 
     def step_indices(self, batch_tokens: int, epoch: int, seed: int | None) -> Iterator[Integers]:
-        """A step takes the next whole documents that fit in ``batch_tokens``, and at least one."""
-        order = np.arange(len(self))
+        """Yields each step's documents. A step takes the next whole rows that fit, and at least one."""
+        order = np.arange(len(self._row_ends))
         if seed is not None:
             # NumPy promises that this generator, unlike its newer ones, never changes its numbers.
             np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
-        ends = np.cumsum(np.diff(self.ends, prepend=0)[order])
+        ends = np.cumsum(np.diff(self.ends[self._row_ends - 1], prepend=0)[order])
+        sizes = np.diff(self._row_ends, prepend=0)
         start = 0
         while start < len(order):
             limit = (int(ends[start - 1]) if start else 0) + min(batch_tokens, self.tokens)
             stop = max(start + 1, int(np.searchsorted(ends, limit, side="right")))
-            yield order[start:stop]
+            rows = order[start:stop]
+            yield self._documents_of(rows, sizes[rows]) if self.split_rows else rows
             start = stop
+
+    def _documents_of(self, rows: Integers, sizes: Integers) -> Integers:
+        ranges = [np.arange(end - size, end) for end, size in zip(self._row_ends[rows], sizes, strict=True)]
+        return np.concatenate(ranges)

@@ -1,149 +1,150 @@
 """Rows to documents: the kinds of row, and which of their tokens are targets."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
+from tokenizers import Encoding
 
-from isoshard.data.documents import IGNORED, Document, Place
-from isoshard.data.formats.chat import ChatTemplate, Span
-from isoshard.data.formats.dialects import CHAT_FIELDS, Fields, present, string, to_messages, tools_of
-from isoshard.data.formats.rows import MAX_ROW_CHARACTERS, LongText
+from isoshard.data.documents import Document
+from isoshard.data.formats.chat_tokens import ChatEncoder, RenderedChat, labelled, token_span
+from isoshard.data.formats.dialects import Fields, present, string, to_chat
+from isoshard.data.formats.fields import KINDS, kind_of, require_no_pair, require_nothing_unused
+from isoshard.data.formats.messages import Chat
+from isoshard.data.formats.rows import LongText
+from isoshard.data.formats.token_rows import token_documents
 from isoshard.data.formats.windows import Window, windows
 from isoshard.errors import InputError
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.tokenizer import load_tokenizer
 
-_KINDS = "text, messages, prompt and completion, instruction and output, or input_ids"
 
-
-class Marked(NamedTuple):
-    """A text of which only some spans are targets."""
+class Completion(NamedTuple):
+    """A prompt and its completion as one text, whose targets begin at character ``start``."""
 
     text: str
-    targets: list[Span]
-    is_chat: bool  # then the template has placed the special tokens
+    start: int
 
 
-Part = Window | Marked | Document  # a row is one part, unless it is plain text of several windows
+# A row is one part, unless it is plain text of several windows.
+Part = Window | Completion | RenderedChat | list[Document]
 
 
-@contextmanager
-def located(place: Place) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        is_located = str(error).startswith(str(place.file))
-        raise InputError(str(error) if is_located else f"{place}: {error}") from None
+def size_of(part: Part) -> int:
+    """Returns the part's characters, or its tokens if it has no text."""
+    return sum(map(len, part if isinstance(part, list) else _texts(part)))
 
 
 class Encoder:
-    """Loads the model's tokenizer only if a row needs it."""
+    """Encodes rows for one model. It loads the tokenizer only if a row needs it."""
 
     def __init__(self, model: ModelFolder) -> None:
         self._folder, self._arch = model.path, model.architecture
-        self._end_tokens: set[int] = set()
+        self._chat_encoders: dict[str, ChatEncoder] = {}
 
-    def parse(self, row: Any) -> Iterator[Part]:
+    def parse(self, row: Any) -> Iterable[Part]:
+        """Does all that comes before tokenising, and so all that can refuse the row's form."""
         if isinstance(row, LongText):
             return windows(row.blocks, self._plain_ids)
         if not isinstance(row, dict):
-            raise InputError(f"a row must be an object with {_KINDS}, but this is {row!r:.60}")
+            raise InputError(f"a row must be an object with {KINDS}, but this is {row!r:.60}")
         fields = present(row)
-        if "input_ids" in fields:
-            return iter([self._tokenised(fields)])
-        if "instruction" in fields and fields.keys() & {"output", "response"}:
-            fields.pop("text", None)  # Alpaca's own files repeat the row there, in one prompt's wording
-        elif fields.keys() & {"text", "completion", *CHAT_FIELDS[:-1]}:
-            fields.pop("instruction", None)  # then it is just another field
-        kinds = [kind for kind in (*CHAT_FIELDS, "completion", "text") if kind in fields]
-        if len(kinds) > 1:
-            raise InputError(f"the row has both {kinds[0]} and {kinds[1]}; keep the one to train on")
-        if not kinds:
-            raise InputError(f"a row needs {_KINDS}, but this one has {list(fields)!r:.200}")
-        if kinds == ["text"]:
-            return windows([string(fields["text"], "text")], self._plain_ids)
+        kind = kind_of(fields)
+        if kind == "input_ids":
+            return [token_documents(fields, self._arch.causal, bool(self._arch.token_types))]
+        if kind == "text":
+            require_nothing_unused(fields, kind, [string(fields[kind], kind)], is_chat=False)
+            return windows([fields[kind]], self._plain_ids)
         if not self._arch.causal:
-            raise InputError(f"a masked language model cannot learn from {kinds[0]}; give text or input_ids")
-        marked = self._marked(fields, kinds[0])
-        if len(marked.text) > MAX_ROW_CHARACTERS:
-            raise InputError(
-                f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
-            )
-        return iter([marked])
+            raise InputError(f"a masked language model cannot learn from {kind}; give text or input_ids")
+        return [self._dialogue(fields, kind)]
 
-    def encode(self, parts: Sequence[Part]) -> list[Document]:
-        """Many at once, which the tokenizer spreads over the cores."""
-        documents = {index: part for index, part in enumerate(parts) if isinstance(part, Document)}
-        if plain := {index: part for index, part in enumerate(parts) if isinstance(part, Window)}:
-            texts = [part.text for part in plain.values()]
-            opening, closing = self._frame
-            encodings = self._tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            for (index, part), encoding in zip(plain.items(), encodings, strict=True):
-                ids = opening * part.is_first + encoding.ids[part.repeated :] + closing * part.is_last
-                documents[index] = Document(ids)
-        if marked := {index: part for index, part in enumerate(parts) if isinstance(part, Marked)}:
-            texts = [part.text for part in marked.values()]
-            encodings = self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
-            for (index, row), encoding in zip(marked.items(), encodings, strict=True):
-                documents[index] = self._document(row, encoding)
-        return [documents[index] for index in range(len(parts))]
+    def encode(self, parts: Sequence[Part]) -> Iterator[Iterable[Document]]:
+        """Yields each part's documents. The tokenizer spreads all the texts over the cores."""
+        plain = [part.text for part in parts if isinstance(part, Window)]
+        marked = [text for part in parts if not isinstance(part, Window) for text in _texts(part)]
+        # Only texts with marked targets need the tokens' offsets, which take time.
+        without_offsets = iter(
+            self._backend.encode_batch_fast(plain, add_special_tokens=False) if plain else ()
+        )
+        with_offsets = iter(self._backend.encode_batch(marked, add_special_tokens=False) if marked else ())
+        for part in parts:
+            if isinstance(part, Window):
+                yield [self._window(part, next(without_offsets))]
+            elif isinstance(part, Completion):
+                yield [self._completion(part, next(with_offsets))]
+            elif isinstance(part, RenderedChat):
+                encoded = [part.encoder.documents(one, next(with_offsets)) for one in part.transcripts]
+                yield (document for documents in encoded for document in documents)
+            else:
+                yield part
 
     def end_tokens(self) -> list[int]:
         """Returns the ids that ended the replies of the chats so far."""
-        return sorted(self._end_tokens)
+        return sorted({token for encoder in self._chat_encoders.values() for token in encoder.end_tokens})
 
-    def _marked(self, fields: Fields, kind: str) -> Marked:
-        if kind == "completion":
-            prompt, completion = (string(fields.get(name), name) for name in ("prompt", "completion"))
-            return Marked(prompt + completion, [(len(prompt), len(prompt) + len(completion))], False)
-        messages = to_messages(fields, kind)
-        if kind == "instruction" and len(messages) == 2 and not self._tokenizer.chat_template:
-            question, answer = (message["content"] for message in messages)
-            return self._marked({"prompt": question + "\n\n", "completion": answer}, "completion")
-        text, spans = self._template.render(messages, tools_of(fields))
-        weights = [message.get("weight", 1) for message in messages if message["role"] == "assistant"]
-        if any(weight not in (0, 1) for weight in weights):
-            raise InputError(f"the replies' weights are {weights!r:.60}, but each must be 0 or 1")
-        return Marked(
-            string(text, "the chat"), [s for s, weight in zip(spans, weights, strict=True) if weight], True
-        )
+    def _dialogue(self, fields: Fields, kind: str) -> Completion | RenderedChat:
+        if kind == "completion" and not any(isinstance(fields.get(name), list) for name in ("prompt", kind)):
+            prompt, completion = (string(fields.get(name), name) for name in ("prompt", kind))
+            require_nothing_unused(fields, kind, [prompt, completion], is_chat=False)
+            return Completion(prompt + completion, len(prompt))
+        chat = to_chat(fields, kind)
+        texts = [message["content"] for message in chat.messages]
+        require_nothing_unused(fields, kind, texts, is_chat=True)
+        if chat.messages[-1]["role"] != "assistant":
+            require_no_pair(fields)
+        if (
+            kind == "instruction"
+            and len(texts) == 2
+            and not (self._tokenizer.chat_template or chat.arguments)
+        ):
+            return Completion("\n\n".join(texts), len(texts[0]) + 2)
+        return self._chat_encoder(chat).render(chat)
 
-    def _tokenised(self, fields: Fields) -> Document:
-        document = Document(fields["input_ids"], fields.get("labels"))
-        types = fields.get("token_type_ids", [])
-        if self._arch.token_types and (not isinstance(types, list) or any(types)):
-            raise InputError("token_type_ids other than 0 are not implemented; give one segment a row")
-        if (mask := fields.get("attention_mask")) is None:
-            return document
-        if not isinstance(mask, list) or len(mask) != len(document) or any(bit not in (0, 1) for bit in mask):
-            raise InputError(f"attention_mask must be a 0 or 1 for each of the {len(document)} input_ids")
-        is_real = np.array(mask, dtype=bool)  # the rest is padding
-        return Document(document.ids[is_real], document.labels[is_real] if document.has_labels else None)
+    def _chat_encoder(self, chat: Chat) -> ChatEncoder:
+        """A model can have one template for chats with tools, and another for the rest."""
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                "the model has no chat template; pass --chat-template, or use prompt and completion rows"
+            )
+        try:
+            source = self._tokenizer.get_chat_template(tools=chat.arguments.get("tools"))
+        except ValueError:
+            raise InputError(
+                "none of the model's chat templates is the default; pass one as --chat-template"
+            ) from None
+        if source not in self._chat_encoders:
+            self._chat_encoders[source] = ChatEncoder(self._tokenizer, source)
+        return self._chat_encoders[source]
 
-    def _document(self, row: Marked, encoding: Any) -> Document:
-        starts, stops = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
-        is_target = np.zeros(len(starts), dtype=bool)
-        for start, stop in row.targets:
-            is_target |= (stops > start) & ((starts < stop) | (stops == stop))
-        opening, closing = ([], []) if row.is_chat else self._frame
-        ids = np.array(opening + encoding.ids + closing, dtype=np.int64)
-        is_target = np.pad(is_target, (len(opening), len(closing)))
-        is_target[len(ids) - bool(closing) :] = True
-        if row.is_chat:
-            last = ids[is_target & ~np.append(is_target[1:], False)]
-            self._end_tokens |= set(last.tolist()) & self._added_ids
-        return Document(ids, np.where(is_target, ids, IGNORED))
+    def _window(self, window: Window, encoding: Encoding) -> Document:
+        ids = encoding.ids[window.repeated :]
+        opening = self._opening_for(ids) if window.is_first else []
+        return Document(opening + ids + (self._closing_for(window.text) if window.is_last else []))
+
+    def _completion(self, row: Completion, encoding: Encoding) -> Document:
+        ids = encoding.ids
+        opening, closing = self._opening_for(ids), self._closing_for(row.text[row.start :])
+        first, end = (len(opening) + at for at in token_span(encoding, row.start, len(row.text)))
+        ids = opening + ids + closing
+        return labelled(ids, [(first, end), (len(ids) - bool(closing), len(ids))])
+
+    def _opening_for(self, ids: list[int]) -> list[int]:
+        """Returns the ids that the tokenizer puts before a text, unless the text has them already."""
+        opening = self._frame[0]
+        return [] if ids[: len(opening)] == opening else opening
+
+    def _closing_for(self, text: str) -> list[int]:
+        closing = self._frame[1]
+        return [] if closing and text.rstrip().endswith(self._backend.id_to_token(closing[-1])) else closing
 
     def _plain_ids(self, text: str) -> list[int]:
-        return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+        return self._backend.encode(text, add_special_tokens=False).ids
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
-        """The ids that the tokenizer puts before a text, and those after it, with the end token last."""
-        probe = self._tokenizer.backend_tokenizer.encode("a")
+        """Returns the ids that go before a text, and those after it, with the end token last."""
+        probe = self._backend.encode("a")
         end = self._tokenizer.eos_token_id
         own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         opening, closing = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
@@ -152,13 +153,15 @@ class Encoder:
         return opening, closing if end is None or closing[-1:] == [end] else [*closing, end]
 
     @cached_property
-    def _added_ids(self) -> set[int]:
-        return set(self._tokenizer.get_added_vocab().values())
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer)
+    def _backend(self) -> Any:
+        return self._tokenizer.backend_tokenizer
 
     @cached_property
     def _tokenizer(self) -> Any:
         return load_tokenizer(self._folder)
+
+
+def _texts(part: Part) -> list[str]:
+    if isinstance(part, RenderedChat):
+        return [transcript.text for transcript in part.transcripts]
+    return [] if isinstance(part, list) else [part.text]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from isoshard.data.documents import Place
-from isoshard.data.formats.dialects import FIELDS
+from isoshard.data.formats.fields import FIELDS
 from isoshard.errors import InputError
 
 MAX_ROW_CHARACTERS = 1 << 26
@@ -197,11 +197,23 @@ def _parquet(path: Path) -> Rows:
             pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as file,
         ):
             columns = [name for name in file.schema_arrow.names if name in FIELDS] or None
-            rows = (row for batch in file.iter_batches(64, columns=columns) for row in batch.to_pylist())
+            nested = [field.name for field in file.schema_arrow if "struct<" in str(field.type)]
+            batches = file.iter_batches(64, columns=columns)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
             for number, row in enumerate(rows, start=1):
-                yield Place(path, number), row
+                yield (
+                    Place(path, number),
+                    row | {name: _without_nulls(row[name]) for name in nested if name in row},
+                )
     except (pyarrow.ArrowException, OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every key that any object of its column has, with a null for a value."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(member) for name, member in value.items() if member is not None}
+    return [_without_nulls(member) for member in value] if isinstance(value, list) else value
 
 
 _CONTAINERS = {dict, list}
