@@ -15,6 +15,7 @@ from filelock import FileLock
 from isoshard.data.documents import Dataset
 from isoshard.data.files import Split, find_files
 from isoshard.data.formats.rows import file_kind
+from isoshard.data.model_facts import ModelFacts
 from isoshard.data.store import write_dataset
 from isoshard.errors import InputError
 from isoshard.files import commit, writing
@@ -28,7 +29,7 @@ Source = str | os.PathLike[str]
 
 
 def load_data(files: Source | Sequence[Source], model: Source, *, seq_len: int | None = None) -> Dataset:
-    """The documents in ``files``, as ``model`` tokenises them. Call it before ``run`` and pass the result."""
+    """Returns the documents in ``files``, as ``model`` tokenises them. Call it before ``run``."""
     paths = [files] if isinstance(files, str | os.PathLike) else files
     return prepare([Path(path) for path in paths], ModelFolder.open(model, with_weights=False), seq_len)
 
@@ -48,7 +49,7 @@ def prepare(
             partial.mkdir(mode=0o700, exist_ok=True)
             try:
                 with writing(folder):
-                    totals = write_dataset(partial, paths, model, seq_len, piece)
+                    totals = write_dataset(partial, paths, _facts(model), seq_len, piece)
                     checked = totals | {"checksum": _checksum(partial, totals)}
                     (partial / _TOTALS_FILE).write_text(json.dumps(checked))
                     commit(partial, folder)
@@ -59,7 +60,7 @@ def prepare(
 
 
 def piece_length(model: ModelFolder, seq_len: int | None) -> int:
-    """The length into which plain text is cut."""
+    """Returns the length into which plain text is cut."""
     limit = model.architecture.max_positions
     if seq_len is not None and not 2 <= seq_len <= limit:
         raise InputError(
@@ -70,6 +71,18 @@ def piece_length(model: ModelFolder, seq_len: int | None) -> int:
 
 def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "isoshard"
+
+
+def _facts(model: ModelFolder) -> ModelFacts:
+    arch = model.architecture
+    return ModelFacts(
+        model.path,
+        arch.vocabulary,
+        arch.max_positions,
+        arch.causal,
+        bool(arch.token_types),
+        model.mask_tokens,
+    )
 
 
 def _key(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> str:

@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 class Document:
-    """Token ids and their labels, as in Transformers: aligned with the ids, and -100 where ignored.
+    """A document is token ids and labels, as in Transformers: aligned with the ids, and -100 where ignored.
 
     Label i is predicted from the ids before it, so the first is never a target. Without labels, every
     later id is one. A masked language model instead predicts label i at id i, and without labels it
@@ -75,9 +75,9 @@ def integers(values: ArrayLike, name: str) -> Integers:
 
 @dataclass(frozen=True)
 class Dataset(Sequence[Document]):
-    """Documents mapped from ``folder``. ``truncated`` of them lost their end to the length limit.
+    """A data set maps its documents from ``folder``. ``truncated`` rows lost their end to ``seq_len``.
 
-    Of text for a masked language model, ``targets`` counts all the tokens that can be masked.
+    For a masked language model, ``targets`` counts all the tokens of a text that can be masked.
     """
 
     folder: Path
@@ -155,7 +155,7 @@ class Dataset(Sequence[Document]):
         return notes
 
     def steps(self, batch_tokens: int, epoch: int = 0, seed: int | None = None) -> Iterator[list[Document]]:
-        """One epoch's steps, shuffled if ``seed`` is given."""
+        """Yields one epoch's steps, shuffled if ``seed`` is given."""
         for indices in self.step_indices(batch_tokens, epoch, seed):
             yield [self[index] for index in indices.tolist()]
 

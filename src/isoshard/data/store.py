@@ -14,17 +14,17 @@ import numpy as np
 from isoshard.data.documents import Dataset, Document, Place
 from isoshard.data.formats.encode import Encoder, Part, size_of
 from isoshard.data.formats.rows import read_rows
-from isoshard.data.formats.windows import Window
+from isoshard.data.formats.text_chunks import TextChunk
 from isoshard.data.masking import possible_targets
+from isoshard.data.model_facts import ModelFacts
 from isoshard.errors import InputError
-from isoshard.model.hf.folder import ModelFolder
 
 _BATCH_CHARACTERS = 1 << 20
 _ROW_CHARACTERS = 64  # A row costs this much besides its text.
 
 
 def write_dataset(
-    folder: Path, paths: Sequence[Path], model: ModelFolder, seq_len: int | None, piece: int
+    folder: Path, paths: Sequence[Path], model: ModelFacts, seq_len: int | None, piece: int
 ) -> dict[str, Any]:
     """Writes the documents of ``paths`` and returns their totals. Plain text is cut into ``piece`` tokens."""
     encoder, file_numbers = Encoder(model), {path: number for number, path in enumerate(paths)}
@@ -61,13 +61,13 @@ def write_dataset(
 
 
 def _fitted(
-    row: Iterable[Document], place: Place, model: ModelFolder, seq_len: int | None, counts: Counter[str]
+    row: Iterable[Document], place: Place, model: ModelFacts, seq_len: int | None, counts: Counter[str]
 ) -> Iterator[Document]:
     """Yields a row's documents within the length limit, and counts their targets and whether it cut any."""
-    limit, is_cut = seq_len or model.architecture.max_positions, False
+    limit, is_cut = seq_len or model.max_positions, False
     with _located(place):
         for number, document in enumerate(row):
-            document.require_vocabulary(model.architecture.vocabulary)
+            document.require_vocabulary(model.vocabulary)
             is_long = len(document) > limit
             if is_long and seq_len is None:
                 raise InputError(
@@ -89,7 +89,7 @@ def _rows(paths: Sequence[Path], encoder: Encoder, piece: int) -> Iterator[tuple
     left = np.empty(0, dtype=np.int64)
     for batch in _batches(paths, encoder):
         for (place, part), documents in zip(batch, encoder.encode([part for _, part in batch]), strict=True):
-            if not isinstance(part, Window):
+            if not isinstance(part, TextChunk):
                 yield place, documents
                 continue
             ids = np.concatenate([left, *(document.ids for document in documents)])

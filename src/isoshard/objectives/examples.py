@@ -56,7 +56,7 @@ def to_examples(documents: Sequence[Document], model: ModelFolder, step_key: int
 
 def _masked(document: Document, model: ModelFolder, key: int) -> tuple[Integers, Integers]:
     choice, form, other = uniform(fold(key, torch.arange(3)[:, None], torch.arange(len(document)))).numpy()
-    is_target = maskable(document, model) & (choice < MASK_RATE)
+    is_target = maskable(document, model.mask_tokens) & (choice < MASK_RATE)
     assert model.mask_tokens is not None
     shown = np.select(
         [~is_target, form < _SHOWN_AS_MASK, form < _SHOWN_AS_MASK + _SHOWN_AS_RANDOM],

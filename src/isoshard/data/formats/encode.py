@@ -12,10 +12,10 @@ from isoshard.data.formats.dialects import Fields, present, string, to_chat
 from isoshard.data.formats.fields import KINDS, kind_of, require_no_pair, require_nothing_unused
 from isoshard.data.formats.messages import Chat
 from isoshard.data.formats.rows import LongText
+from isoshard.data.formats.text_chunks import TextChunk, text_chunks
 from isoshard.data.formats.token_rows import token_documents
-from isoshard.data.formats.windows import Window, windows
+from isoshard.data.model_facts import ModelFacts
 from isoshard.errors import InputError
-from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.tokenizer import load_tokenizer
 
 
@@ -26,8 +26,8 @@ class Completion(NamedTuple):
     start: int
 
 
-# A row is one part, unless it is plain text of several windows.
-Part = Window | Completion | RenderedChat | list[Document]
+# A row is one part, unless it is plain text of several chunks.
+Part = TextChunk | Completion | RenderedChat | list[Document]
 
 
 def size_of(part: Part) -> int:
@@ -38,39 +38,39 @@ def size_of(part: Part) -> int:
 class Encoder:
     """Encodes rows for one model. It loads the tokenizer only if a row needs it."""
 
-    def __init__(self, model: ModelFolder) -> None:
-        self._folder, self._arch = model.path, model.architecture
+    def __init__(self, model: ModelFacts) -> None:
+        self._model = model
         self._chat_encoders: dict[str, ChatEncoder] = {}
 
     def parse(self, row: Any) -> Iterable[Part]:
         """Does all that comes before tokenising, and so all that can refuse the row's form."""
         if isinstance(row, LongText):
-            return windows(row.blocks, self._plain_ids)
+            return text_chunks(row.blocks, self._plain_ids)
         if not isinstance(row, dict):
             raise InputError(f"a row must be an object with {KINDS}, but this is {row!r:.60}")
         fields = present(row)
         kind = kind_of(fields)
         if kind == "input_ids":
-            return [token_documents(fields, self._arch.causal, bool(self._arch.token_types))]
+            return [token_documents(fields, self._model.causal, self._model.has_token_types)]
         if kind == "text":
             require_nothing_unused(fields, kind, [string(fields[kind], kind)], is_chat=False)
-            return windows([fields[kind]], self._plain_ids)
-        if not self._arch.causal:
+            return text_chunks([fields[kind]], self._plain_ids)
+        if not self._model.causal:
             raise InputError(f"a masked language model cannot learn from {kind}; give text or input_ids")
         return [self._dialogue(fields, kind)]
 
     def encode(self, parts: Sequence[Part]) -> Iterator[Iterable[Document]]:
         """Yields each part's documents. The tokenizer spreads all the texts over the cores."""
-        plain = [part.text for part in parts if isinstance(part, Window)]
-        marked = [text for part in parts if not isinstance(part, Window) for text in _texts(part)]
+        plain = [part.text for part in parts if isinstance(part, TextChunk)]
+        marked = [text for part in parts if not isinstance(part, TextChunk) for text in _texts(part)]
         # Only texts with marked targets need the tokens' offsets, which take time.
         without_offsets = iter(
             self._backend.encode_batch_fast(plain, add_special_tokens=False) if plain else ()
         )
         with_offsets = iter(self._backend.encode_batch(marked, add_special_tokens=False) if marked else ())
         for part in parts:
-            if isinstance(part, Window):
-                yield [self._window(part, next(without_offsets))]
+            if isinstance(part, TextChunk):
+                yield [self._chunk(part, next(without_offsets))]
             elif isinstance(part, Completion):
                 yield [self._completion(part, next(with_offsets))]
             elif isinstance(part, RenderedChat):
@@ -117,10 +117,10 @@ class Encoder:
             self._chat_encoders[source] = ChatEncoder(self._tokenizer, source)
         return self._chat_encoders[source]
 
-    def _window(self, window: Window, encoding: Encoding) -> Document:
-        ids = encoding.ids[window.repeated :]
-        opening = self._opening_for(ids) if window.is_first else []
-        return Document(opening + ids + (self._closing_for(window.text) if window.is_last else []))
+    def _chunk(self, chunk: TextChunk, encoding: Encoding) -> Document:
+        ids = encoding.ids[chunk.repeated :]
+        opening = self._opening_for(ids) if chunk.is_first else []
+        return Document(opening + ids + (self._closing_for(chunk.text) if chunk.is_last else []))
 
     def _completion(self, row: Completion, encoding: Encoding) -> Document:
         ids = encoding.ids
@@ -148,8 +148,10 @@ class Encoder:
         end = self._tokenizer.eos_token_id
         own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         opening, closing = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
-        if end is None and self._arch.causal:
-            raise InputError(f"the tokenizer in {self._folder} has no end token; set its eos_token")
+        if end is None and self._model.causal:
+            raise InputError(
+                f"the tokenizer in {self._model.tokenizer_folder} has no end token; set its eos_token"
+            )
         return opening, closing if end is None or closing[-1:] == [end] else [*closing, end]
 
     @cached_property
@@ -158,7 +160,7 @@ class Encoder:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return load_tokenizer(self._folder)
+        return load_tokenizer(self._model.tokenizer_folder)
 
 
 def _texts(part: Part) -> list[str]:

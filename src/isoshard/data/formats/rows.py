@@ -17,18 +17,18 @@ from isoshard.errors import InputError
 
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_NESTING = 100
-LOCK_FILE = ".isoshard-lock"  # in every run's folder
+LOCK_FILE = ".isoshard-lock"  # Every run's folder has one.
 
 _BLOCK = 1 << 16
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that are not UTF-8
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The latter stand for bytes that are not UTF-8.
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
-Rows = Iterator[tuple[Place, Any]]
+RowStream = Iterator[tuple[Place, Any]]
 
 
 class LongText(NamedTuple):
-    """The one row of a text file."""
+    """A text file is one row, which is read in blocks."""
 
     blocks: Iterator[str]
 
@@ -44,7 +44,7 @@ def file_kind(path: Path) -> str:
     return "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :]).lower()
 
 
-def read_rows(path: Path) -> Rows:
+def read_rows(path: Path) -> RowStream:
     empty = True
     for row in _READERS[file_kind(path).removesuffix(".gz")](path):
         empty = False
@@ -58,7 +58,7 @@ def _open(path: Path) -> IO[bytes]:
 
 
 def _read(path: Path, take: Callable[[io.TextIOWrapper], str]) -> Iterator[tuple[int, str]]:
-    """Each stretch of text that ``take`` reads, and the line on which it starts."""
+    """Yields each stretch of text that ``take`` reads, and the line on which it starts."""
     line = 1
     try:
         with io.TextIOWrapper(_open(path), "utf-8-sig", errors="surrogateescape") as file:
@@ -78,13 +78,13 @@ def _blocks(path: Path) -> Iterator[str]:
     return (text for _, text in _read(path, lambda file: file.read(_BLOCK)))
 
 
-def _text(path: Path) -> Rows:
+def _text(path: Path) -> RowStream:
     if any(block.strip() for block in _blocks(path)):
         yield Place(path), LongText(_blocks(path))
 
 
-def _json(path: Path) -> Rows:
-    """A row on each line, an array of rows, or rows spread over lines, under either extension."""
+def _json(path: Path) -> RowStream:
+    """Reads a row on each line, an array of rows, or rows spread over lines, under either extension."""
     start = next((block.lstrip() for block in _blocks(path) if block.strip()), "")
     if re.match(r"\[|\{[ \t]*\n", start):
         yield from _Values(path).rows()
@@ -92,7 +92,7 @@ def _json(path: Path) -> Rows:
     for number, line in _read(path, lambda file: file.readline(MAX_ROW_CHARACTERS + 1)):
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{path}, line {number}: {_TOO_LONG}")
-        if text := line.removeprefix("\ufeff").rstrip():  # joined files have a mark each
+        if text := line.removeprefix("\ufeff").rstrip():  # Joined files have a mark each.
             place = Place(path, line=number)
             try:
                 yield place, _checked(partial(json.loads, text), place)
@@ -101,7 +101,7 @@ def _json(path: Path) -> Rows:
 
 
 class _Values:
-    """The JSON values of a file, one after another or in an array, through a window on its text."""
+    """Streams a file's JSON values through a buffer. Unlike ijson, it knows their lines and reads NaN."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -109,7 +109,7 @@ class _Values:
         self._decode = json.JSONDecoder().raw_decode
         self._text, self._at, self._line = "", 0, 1
 
-    def rows(self) -> Rows:
+    def rows(self) -> RowStream:
         is_array = self._takes("[")
         has_more = not (is_array and self._takes("]"))
         for number in count(1):
@@ -159,7 +159,7 @@ class _Values:
         self._at = to
 
     def _extend(self) -> bool:
-        """Doubles the window, so that a long row is parsed only a few times."""
+        """Doubles the buffer, so that a long row is parsed only a few times."""
         rest = self._text[self._at :]
         more = "".join(block for _, block in zip(range(len(rest) // _BLOCK + 1), self._blocks, strict=False))
         if more:
@@ -188,7 +188,7 @@ def _checked(decode: Callable[[], Any], place: Place) -> Any:
     raise InputError(f"{place}: {_TOO_DEEP}")
 
 
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path) -> RowStream:
     import pyarrow.parquet
 
     try:
@@ -217,7 +217,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 _CONTAINERS = {dict, list}
-_READERS: dict[str, Callable[[Path], Rows]] = {
+_READERS: dict[str, Callable[[Path], RowStream]] = {
     ".jsonl": _json,
     ".json": _json,
     ".parquet": _parquet,

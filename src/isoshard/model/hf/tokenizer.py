@@ -7,10 +7,10 @@ from isoshard.errors import InputError
 
 
 class MaskTokens(NamedTuple):
-    """What masking text needs of a tokenizer."""
+    """Masking a text needs these ids of its tokenizer."""
 
     mask_id: int
-    special_ids: tuple[int, ...]  # never masked
+    special_ids: tuple[int, ...]  # These are never masked.
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -27,7 +27,7 @@ def load_tokenizer(folder: Path) -> Any:
         # tokenizer.json can carry both, and they would silently change the data.
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
-    except Exception as error:  # the tokenizers library raises plain Exception
+    except Exception as error:  # The tokenizers library raises plain Exception.
         raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
     return tokenizer
 

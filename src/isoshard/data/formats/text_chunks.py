@@ -1,7 +1,7 @@
-"""Cutting a long text into windows that, tokenised one by one, give the tokens of the whole.
+"""Cutting a long text into chunks that, tokenised one by one, give the tokens of the whole.
 
 A tokenizer takes over a hundred times its text's size in memory. So the text is cut where a trial shows
-that the tokens on both sides do not care. The next window begins with some of the text before the cut,
+that the tokens on both sides do not care. The next chunk begins with some of the text before the cut,
 whose tokens are then dropped, since tokenizers treat the start of a text differently.
 """
 
@@ -13,23 +13,25 @@ from typing import NamedTuple
 from isoshard.data.formats.rows import MAX_ROW_CHARACTERS
 from isoshard.errors import InputError
 
-WINDOW = 1 << 15  # characters
+CHUNK_CHARACTERS = 1 << 15
 _CONTEXT = 256
 _TRIALS = 16
 
 Encode = Callable[[str], list[int]]
 
 
-class Window(NamedTuple):
+class TextChunk(NamedTuple):
     text: str
-    repeated: int  # tokens at its start, which the window before it had
+    repeated: int  # The chunk before it had this many of its first tokens.
     is_first: bool
     is_last: bool
 
 
-def windows(blocks: Iterable[str], encode: Encode) -> Iterator[Window]:
-    text, repeated, is_first, search_from = "", 0, True, WINDOW
-    for block in (whole[at : at + WINDOW] for whole in blocks for at in range(0, len(whole), WINDOW)):
+def text_chunks(blocks: Iterable[str], encode: Encode) -> Iterator[TextChunk]:
+    text, repeated, is_first, search_from = "", 0, True, CHUNK_CHARACTERS
+    for block in (
+        whole[at : at + CHUNK_CHARACTERS] for whole in blocks for at in range(0, len(whole), CHUNK_CHARACTERS)
+    ):
         text += block
         while len(text) >= search_from + 4 * _CONTEXT:
             if (cut := _safe_cut(text, search_from, encode)) is None:
@@ -37,10 +39,10 @@ def windows(blocks: Iterable[str], encode: Encode) -> Iterator[Window]:
                 if search_from > MAX_ROW_CHARACTERS:
                     raise InputError(f"over {MAX_ROW_CHARACTERS:,} characters have no break between words")
                 continue
-            yield Window(text[:cut], repeated, is_first, False)
-            text, is_first, search_from = text[cut - _CONTEXT :], False, WINDOW
+            yield TextChunk(text[:cut], repeated, is_first, False)
+            text, is_first, search_from = text[cut - _CONTEXT :], False, CHUNK_CHARACTERS
             repeated = len(encode(text[:_CONTEXT]))
-    yield Window(text, repeated, is_first, True)
+    yield TextChunk(text, repeated, is_first, True)
 
 
 def _safe_cut(text: str, start: int, encode: Encode) -> int | None:
@@ -57,6 +59,6 @@ def _safe_cut(text: str, start: int, encode: Encode) -> int | None:
 
 
 def _around(before: str, after: str, encode: Encode) -> list[int] | None:
-    """The tokens from the last few of ``before`` on, if ``after`` leaves those of ``before`` as they are."""
+    """Returns the tokens from the last few of ``before`` on, unless ``after`` changes those before it."""
     alone, together = encode(before), encode(before + after)
     return together[max(len(alone) - 2, 0) :] if together[: len(alone)] == alone else None

@@ -1,0 +1,15 @@
+"""The few facts about a model that decide its data's tokens."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from isoshard.model.hf.tokenizer import MaskTokens
+
+
+class ModelFacts(NamedTuple):
+    tokenizer_folder: Path
+    vocabulary: int
+    max_positions: int
+    causal: bool
+    has_token_types: bool
+    mask_tokens: MaskTokens | None
