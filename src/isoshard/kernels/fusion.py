@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from isoshard.errors import InputError
+from isoshard.torch_private import mark_dynamic
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -57,5 +58,5 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_open_rows(x: Any) -> Any:
     if isinstance(x, Tensor) and (x := x.detach()).dim():
-        torch._dynamo.maybe_mark_dynamic(x, 0)
+        mark_dynamic(x, 0)
     return x

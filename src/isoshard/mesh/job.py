@@ -17,6 +17,7 @@ from isoshard.mesh.machine import keep_freed_memory, require_devices
 from isoshard.mesh.transport import shm_group
 from isoshard.mesh.transport.interface import GroupTransport
 from isoshard.mesh.watchdog import Watch, timeout_seconds
+from isoshard.torch_private import default_store
 
 T = TypeVar("T")
 
@@ -55,7 +56,7 @@ class Job:
             )
         job = cls(device, rank, size)
         if size > 1:
-            job._watch = Watch(job.log, rank, dist.distributed_c10d._get_default_store(), fail)
+            job._watch = Watch(job.log, rank, default_store(), fail)
         return job
 
     def leave(self) -> None:

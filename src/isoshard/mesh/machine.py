@@ -34,7 +34,7 @@ def has_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies bf16 itself; emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))
 
 
 def cores() -> int:

@@ -11,6 +11,7 @@ from isoshard.engine.state.bucket import Bucket
 from isoshard.errors import NotFiniteError
 from isoshard.kernels.precision import wide
 from isoshard.options import OptimizerKind, OptimizerOptions
+from isoshard.torch_private import fused_adamw_, fused_sgd_
 
 _SGD: dict[str, Any] = {
     "momentum": 0,
@@ -78,11 +79,9 @@ class Optimizer:
             decay = self._options.weight_decay if stretch.start < bucket.decayed else 0.0
             shared: dict[str, Any] = {"lr": self.lr, "weight_decay": decay, "found_inf": is_unsound}
             if self._options.optimizer == "sgd":
-                torch._fused_sgd_([master], [gradient], [], **shared, **_SGD)
+                fused_sgd_([master], [gradient], [], **shared, **_SGD)
             else:
                 mean, mean_square = self._moments[bucket][:, stretch]
                 shared["beta1"], shared["beta2"] = self._options.betas
-                torch._fused_adamw_(
-                    [master], [gradient], [mean], [mean_square], [], [number], **shared, **_ADAMW
-                )
+                fused_adamw_([master], [gradient], [mean], [mean_square], [], [number], **shared, **_ADAMW)
             bucket.round(stretch)  # while it is in the cache

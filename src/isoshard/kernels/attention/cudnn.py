@@ -8,6 +8,7 @@ from torch import Tensor
 
 from isoshard.kernels.attention.interface import CAUSAL, EVERYTHING, AttentionBlock
 from isoshard.kernels.dropout import Mask
+from isoshard.torch_private import cudnn_attention_backward, cudnn_attention_forward
 
 # cuDNN builds a plan for each new shape, and keeps it. Ragged data seldom has such lengths, and has few.
 _LENGTH_UNIT = 512
@@ -45,8 +46,7 @@ class Cudnn:
         return [self._batch(x) for x in (q, k, v)]
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
-        forward = torch.ops.aten._scaled_dot_product_cudnn_attention
-        out, lse, *_ = forward(*operands, None, True, 0.0, self._is_causal)
+        out, lse, *_ = cudnn_attention_forward(*operands, None, True, 0.0, self._is_causal)
         return _packed(out), _packed(lse).repeat(1, 1, 2)
 
     def backward(
@@ -56,9 +56,8 @@ class Cudnn:
         lse.copy_(self._batch(summary)[..., :1])
         unused = lse.new_empty((), dtype=torch.int64)  # the seed and offset of its own dropout
         tensors = self._batch(grad), *operands, self._batch(out), lse, unused, unused
-        backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
         # No bias, and no edges of runs: even empty ones would select the operator's ragged form.
-        grads = backward(*tensors, None, None, None, *self._lengths, 0.0, self._is_causal)
+        grads = cudnn_attention_backward(*tensors, None, None, None, *self._lengths, 0.0, self._is_causal)
         grad_q, grad_k, grad_v = (_packed(x).to(dtype) for x in grads)
         return grad_q, grad_k, grad_v
 

@@ -1,7 +1,4 @@
-"""Block attention by PyTorch's FlashAttention, on GPUs.
-
-The public wrappers cannot take a merged log-sum-exp in backward, so this calls the operators below them.
-"""
+"""Block attention by PyTorch's FlashAttention, on GPUs."""
 
 from itertools import accumulate
 
@@ -11,6 +8,7 @@ from torch import Tensor
 from isoshard.kernels.attention.interface import CAUSAL, AttentionBlock, serving
 from isoshard.kernels.dropout import Mask
 from isoshard.kernels.upload import constant
+from isoshard.torch_private import flash_attention_backward, flash_attention_forward
 
 
 class Flash:
@@ -37,8 +35,7 @@ class Flash:
         return [q.contiguous(), k.contiguous(), v.contiguous()]
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
-        forward = torch.ops.aten._flash_attention_forward
-        out, lse, *_ = forward(*operands, *self._arguments, False, **self._window)
+        out, lse, *_ = flash_attention_forward(*operands, *self._arguments, False, **self._window)
         return out, lse.t()[..., None].repeat(1, 1, 2)
 
     def backward(
@@ -47,8 +44,9 @@ class Flash:
         lse = summary[..., 0]
         generator, unused = grad.new_zeros(2, dtype=torch.uint64), lse.new_empty(0)  # for its own dropout
         tensors = grad.contiguous(), *operands, out.contiguous(), lse.t().contiguous()
-        backward = torch.ops.aten._flash_attention_backward
-        grad_q, *by_keys = backward(*tensors, *self._arguments, generator, unused, **self._window)
+        grad_q, *by_keys = flash_attention_backward(
+            *tensors, *self._arguments, generator, unused, **self._window
+        )
         if (heads := self._serving()) is not None:
             shape = len(by_keys[0]), len(self._groups), grad.shape[-1]
             by_keys = [lse.new_zeros(shape).index_add_(1, heads, x.to(lse.dtype)) for x in by_keys]

@@ -17,6 +17,7 @@ from isoshard.kernels.fusion import fused_if
 from isoshard.kernels.gemm.linear import Products, into
 from isoshard.kernels.gemm.matmul import matmul
 from isoshard.kernels.precision import add_widened_
+from isoshard.torch_private import scaled_mm
 
 _VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 _MULTIPLE = 16  # of the sizes that fp8 products take
@@ -88,7 +89,7 @@ def _round(x: Tensor, dtype: torch.dtype, turns: tuple[bool, ...]) -> list[Tenso
 def _multiply(a: _Operand, b: _Operand, rows: int, columns: int) -> Tensor:
     """``a @ b.T``, in bf16. That holds every fp8 number, so other hardware gets the same result from it."""
     if has_fp8(a.rows.device):
-        product = torch._scaled_mm(a.rows, b.rows.t(), a.scale, b.scale, out_dtype=torch.bfloat16)
+        product = scaled_mm(a.rows, b.rows.t(), a.scale, b.scale, out_dtype=torch.bfloat16)
     else:
         product = matmul(a.rows.bfloat16(), b.rows.bfloat16().t()).mul_(a.scale * b.scale)
     return product[:rows, :columns].contiguous()

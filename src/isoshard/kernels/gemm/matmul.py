@@ -83,7 +83,8 @@ def _by_onednn(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor
 
 @cache
 def _onednn_is_exact() -> bool:
-    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+    features = torch.cpu.get_capabilities()
+    if not features.get("avx512_bf16") or features.get("amx_tile"):
         return False
     needs_every_bit = torch.full((256, 256), 1 + 2**-23, dtype=torch.float32)
     return _by_onednn(torch.mm, needs_every_bit, torch.eye(256, dtype=torch.float32)).equal(needs_every_bit)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from isoshard.errors import PeerLostError
 from isoshard.mesh.calls import require_agreement, words_of
+from isoshard.torch_private import all_gather_single, reduce_scatter_single
 
 
 class Work(Protocol):
@@ -63,7 +64,7 @@ class GroupTransport:
     def all_gather(self, note: bytes, out: Tensor, x: Tensor, counts: list[int]) -> Sequence[Work]:
         self._agree(note)
         if len(set(counts)) == 1:
-            return [self._group._allgather_base(out, x)]
+            return [all_gather_single(self._group, out, x)]
         parts = list(out.split(counts))
         if not self._is_gloo:
             return [self._group.allgather([parts], [x])]
@@ -75,7 +76,7 @@ class GroupTransport:
         self._agree(note)
         x = x.to(out.dtype)
         if len(set(counts)) == 1:
-            return [self._group._reduce_scatter_base(out, x, dist.ReduceScatterOptions())]
+            return [reduce_scatter_single(self._group, out, x)]
         return [self._group.reduce_scatter([out], [list(x.split(counts))])]
 
     def all_to_all(
@@ -106,7 +107,7 @@ class GroupTransport:
             notes = torch.empty(self._group.size() * len(note), dtype=torch.uint8)
             own = torch.frombuffer(bytearray(note), dtype=torch.uint8)
             try:
-                self._group._allgather_base(notes, own).wait()
+                all_gather_single(self._group, notes, own).wait()
             except RuntimeError:
                 others = [rank for rank in self._ranks if rank != dist.get_rank()]
                 raise PeerLostError(

@@ -11,6 +11,7 @@ from torch import Tensor
 from isoshard.mesh.calls import make_note
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.transport.shm_transport import Operation, SharedMemoryTransport
+from isoshard.torch_private import add_old_method_names
 
 BACKEND = "isoshard_shm"
 
@@ -93,11 +94,6 @@ class SharedMemoryGroup(dist.ProcessGroup):
             input.split(sent or even_sizes(len(input), self.size())),
         )
 
-    # The names of these three before PyTorch 2.13.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
-
     def barrier(self, opts: Any = None) -> dist.Work:
         self.transport.barrier(_note("barrier", torch.empty(0)))
         return _Done()
@@ -167,4 +163,5 @@ def _filling(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
         tensor.detach().copy_(part.view(tensor.shape))
 
 
+add_old_method_names(SharedMemoryGroup)
 dist.Backend.register_backend(BACKEND, SharedMemoryGroup, extended_api=True, devices=["cpu"])

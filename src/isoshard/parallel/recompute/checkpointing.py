@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from isoshard.errors import InputError
@@ -19,6 +18,7 @@ from isoshard.kernels.fingerprint import fingerprint
 from isoshard.kernels.random import key_of
 from isoshard.mesh.axis import Axis
 from isoshard.parallel.recompute.stash import Stash, fresh_room
+from isoshard.torch_private import tree_flatten, tree_leaves, tree_unflatten
 
 T = TypeVar("T")
 
