@@ -36,7 +36,7 @@ from isoshard.engine.checkpoint.format import (
 )
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.engine.state.bucket import Bucket
-from isoshard.errors import InputError, PeerLostError, RunError
+from isoshard.errors import InputError, NotFiniteError, PeerLostError, RunError
 from isoshard.files import commit, scratch_path, writing
 from isoshard.mesh.workspace import Workspace
 from isoshard.model.hf.safetensors import CODES, Entry, write_safetensors
@@ -48,7 +48,7 @@ Snapshot = dict[Bucket, dict[str, Tensor]]
 
 
 class Checkpoints:
-    """The checkpoints in ``folder`` of an optimizer and its model. All ranks make the same calls.
+    """This saves an optimizer and its model in ``folder``, and restores them. All ranks make the same calls.
 
     Use it in a ``with`` block, whose end waits for the last save. After an error nothing more is saved.
     """
@@ -105,12 +105,20 @@ class Checkpoints:
         self._model.end_tokens.update(checkpoint.end_tokens)
         while (path := checkpoint_path(self._folder, self._steps[0])) != checkpoint.path:
             self._steps.pop(0)
-            if is_first:  # out of the way of that step's next save, but not thrown away
+            if is_first:  # It makes way for that step's next save, but is not thrown away.
                 path.rename(path.with_name(f"damaged-{path.name}-{self._unique}"))
         return checkpoint.progress
 
-    def save(self, progress: Any = None) -> None:
-        """Start saving, as of ``model.step``. ``progress`` is any JSON value, for ``restore`` to return."""
+    def save(self, progress: Any = None, *, keep_all: bool = False) -> None:
+        """Start saving, as of ``model.step``. ``progress`` is any JSON value, for ``restore`` to return.
+
+        With ``keep_all``, this save deletes no older checkpoint.
+        """
+        if self._model.state.has_gradient:
+            raise InputError(
+                f"step {self._model.step} has had its backward() but not its optimizer's step(), "
+                "so a checkpoint would lose its update; save after step()"
+            )
         step, progress = self._model.step, json.loads(json.dumps(progress))
         if not self._is_ours or step < max(self._steps, default=0):
             raise InputError(
@@ -119,6 +127,7 @@ class Checkpoints:
         if step in self._steps:
             return
         self.wait()
+        self._require_finite()
         snapshot = {
             bucket: {
                 kind: self._memory.get((number, kind), share.shape, share.dtype).copy_(share)
@@ -130,8 +139,9 @@ class Checkpoints:
         contents["end_tokens"] = sorted(self._model.end_tokens)
         self._steps.insert(0, step)
         self._saving = Future()
-        # A daemon, since after another rank's failure it would wait for that rank's list for ever.
-        threading.Thread(target=self._write, args=(snapshot, contents, self._saving), daemon=True).start()
+        # It is a daemon, since after another rank's failure it would wait for that rank's list for ever.
+        arguments = snapshot, contents, None if keep_all else self._keep, self._saving
+        threading.Thread(target=self._write, args=arguments, daemon=True).start()
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting."""
@@ -139,7 +149,7 @@ class Checkpoints:
             self._saving.result()
 
     def wait(self) -> None:
-        """Until the last save is safe on the disk."""
+        """Wait until the last save is safe on the disk."""
         while self._saving is not None:
             # The ranks meet again and again, so that a slow disk is not taken for a rank that is stuck.
             futures.wait([self._saving], _MEETING_SECONDS)
@@ -162,6 +172,14 @@ class Checkpoints:
             raise DamagedError(found)
         return checkpoint
 
+    def _require_finite(self) -> None:
+        shares = [x for bucket in self._model.state.trained for x in self._optimizer.shares(bucket).values()]
+        is_finite = all(torch.stack(share.aminmax()).isfinite().all() for share in shares)
+        if not min(self._mesh.world.gather_integers([is_finite]))[0]:
+            raise NotFiniteError(
+                "the weights or the optimizer's state are not finite, so they were not saved"
+            )
+
     def _require_fit(self, checkpoint: Checkpoint) -> None:
         saved, own = (
             {name: x.shape for name, x in tensors.items() if not x.frozen}
@@ -175,7 +193,7 @@ class Checkpoints:
         if checkpoint.kinds != self._optimizer.kinds:
             raise InputError(f"{checkpoint.path} was saved with another kind of optimizer")
 
-    def _write(self, snapshot: Snapshot, contents: Json, outcome: "Future[None]") -> None:
+    def _write(self, snapshot: Snapshot, contents: Json, keep: int | None, outcome: "Future[None]") -> None:
         path = checkpoint_path(self._folder, contents["step"])
         partial = scratch_path(path, self._unique)
         is_made = False
@@ -186,6 +204,7 @@ class Checkpoints:
                 self._write_own(partial, snapshot)
                 if self._mesh.rank == 0:
                     self._complete(partial, path, contents)
+                    self._prune(keep)
         except Exception as error:
             # A rank that fails takes the folder away, and the cause is that rank's to tell.
             is_withdrawn = is_made and not partial.exists() and not path.exists()
@@ -204,15 +223,9 @@ class Checkpoints:
             for bucket, piece in pieces
             for kind, share in snapshot[bucket].items()
         }
-
-        def checked(key: str) -> Tensor:
-            if not torch.stack(tensors[key].aminmax()).isfinite().all():
-                raise RunError(f"{key} is not finite, so it was not saved; try a lower rate")
-            return tensors[key]
-
         file = partial / f"rank-{self._mesh.rank:05}.safetensors"
         digest = write_safetensors(
-            file, {key: Entry(x.shape, x.dtype) for key, x in tensors.items()}, checked
+            file, {key: Entry(x.shape, x.dtype) for key, x in tensors.items()}, tensors.__getitem__
         )
         listing = file.with_suffix(".writing")
         listing.write_text(
@@ -241,7 +254,11 @@ class Checkpoints:
         if self._abandoned.is_set():
             raise RunError("the job has failed")
         commit(partial, path)
-        for old in (checkpoint_path(self._folder, step) for step in saved_steps(self._folder)[self._keep :]):
-            old.rename(scratch_path(old))  # first, so that none is ever seen in part
-        for scratch in self._folder.glob(".step-*.partial"):  # those, and what killed jobs left
+
+    def _prune(self, keep: int | None) -> None:
+        """Delete all but the newest ``keep`` checkpoints, and what killed jobs left half written."""
+        for step in saved_steps(self._folder)[keep:] if keep else ():
+            old = checkpoint_path(self._folder, step)
+            old.rename(scratch_path(old))  # It is renamed first, so that it is never seen in part.
+        for scratch in self._folder.glob(".step-*.partial"):
             shutil.rmtree(scratch, ignore_errors=True)

@@ -16,7 +16,7 @@ from torch import Tensor
 from isoshard.errors import InputError
 from isoshard.mesh.machine import cores
 from isoshard.model.hf.safetensors import CODES
-from isoshard.model.hf.stored import DTYPES, Stored
+from isoshard.model.hf.stored import DTYPES, Stored, list_tensors
 from isoshard.model.hf.whole import Global
 from isoshard.parallel.weights import Region, as_slices
 
@@ -27,7 +27,7 @@ Json = dict[str, Any]
 
 
 class DamagedError(InputError):
-    """A checkpoint that is not as it was written."""
+    """A checkpoint is not as it was written."""
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -35,7 +35,7 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """The newest first."""
+    """List the steps that have a checkpoint in ``folder``, newest first."""
     matches = (re.fullmatch(r"step-([0-9]{8,})", path.name) for path in folder.glob("step-*"))
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
@@ -79,6 +79,7 @@ class Checkpoint:
             for name, x in manifest["tensors"].items()
         }
         self._pieces: dict[str, list[tuple[str, Region]]] = defaultdict(list)
+        self._listings: dict[str, dict[str, Stored]] = {}  # Each file's header is parsed once.
         covered = Counter[str]()
         for file, description in self.files.items():
             if not re.fullmatch(r"rank-[0-9]+\.safetensors", file):
@@ -107,11 +108,13 @@ class Checkpoint:
             raise DamagedError(f"{file} does not match its checksum")
 
     def read(self, kind: str, name: str, region: Region, out: Tensor) -> Tensor:
-        out.fill_(math.nan)  # no checkpoint holds one, so any that is left marks a gap
+        """Fill ``out`` with a ``region`` of a weight, or of its optimizer state as ``kind`` says."""
+        out.fill_(math.nan)  # No checkpoint holds one, so any that is left marks a gap.
         for file, stored, common in self._overlaps(name, region):
-            source = Stored(
-                self.path / file, piece_key(kind, name, stored), tuple(map(len, stored)), self.dtype
-            )
+            if file not in self._listings:
+                self._listings[file] = {piece.key: piece for piece in list_tensors(self.path / file)}
+            if (source := self._listings[file].get(piece_key(kind, name, stored))) is None:
+                raise DamagedError(f"{self.path} is damaged: {file} lacks a piece of {name}")
             out[as_slices(_relative(common, region))] = source.read(_relative(common, stored))
         if out.isnan().any():
             raise DamagedError(f"{self.path} is damaged: its pieces leave a gap in {name}")
@@ -132,7 +135,7 @@ class Checkpoint:
 def newest_sound(
     folder: Path, steps: list[int], open_one: Callable[[Path], Checkpoint], note: Callable[[str], None]
 ) -> Checkpoint:
-    """The first of ``steps`` that opens, with a note for each damaged one before it."""
+    """Return the first of ``steps`` that opens, with a note for each damaged one before it."""
     faults = []
     for step in steps:
         try:

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Container, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -16,13 +17,14 @@ from isoshard.errors import InputError
 from isoshard.model.architecture import Architecture
 from isoshard.model.hf.config import read_config
 from isoshard.model.hf.hub import download
-from isoshard.model.hf.stored import WEIGHTS_INDEX, Stored, stored_tensors
+from isoshard.model.hf.stored import WEIGHTS_INDEX, Stored, has_weights, stored_tensors
 from isoshard.model.hf.tokenizer import MaskTokens, read_mask_tokens
 from isoshard.parallel.weights import Region
 
 _SAMPLES, _SAMPLE_BYTES = 1024, 1 << 16
+_HASHING_THREADS = 4
 
-# All that describes a model besides its weights, and so goes into its export.
+# These files describe a model besides its weights, and so go into its export.
 _DESCRIPTION = (
     *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
@@ -31,51 +33,54 @@ _DESCRIPTION = (
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """``stored`` is None when the weights are to be ignored."""
+    """A model as Hugging Face stores it. ``stored`` is None when its weights are to be ignored."""
 
-    name: str  # on the hub, or else the path
+    name: str  # This is its name on the hub, or else its path.
     path: Path
     architecture: Architecture
     config_dtype: torch.dtype
     stored: Mapping[str, Stored] | None
-    mask_tokens: MaskTokens | None  # for a masked language model whose tokenizer has them
+    mask_tokens: MaskTokens | None  # A masked language model has them, if its tokenizer does.
+    commit: str | None = None  # A model from the hub has one.
 
     @classmethod
-    def open(cls, model: str | PathLike[str], with_weights: bool = True) -> "ModelFolder":
-        """``model`` is a folder, or the name of a model on the Hugging Face hub."""
+    def open(
+        cls, model: str | PathLike[str], with_weights: bool = True, commit: str | None = None
+    ) -> "ModelFolder":
+        """Open a folder, or else a model on the Hugging Face hub at ``commit``, by default its newest."""
         is_local = Path(model).is_dir()
-        path = Path(model).resolve() if is_local else download(str(model), *_DESCRIPTION)
-        name = str(path if is_local else model)
+        path = Path(model).resolve() if is_local else download(str(model), commit, _DESCRIPTION)
+        name, commit = (str(path), None) if is_local else (str(model), path.name)
         architecture, dtype = read_config(path / "config.json")
         mask_tokens = None if architecture.causal else read_mask_tokens(path, architecture.vocabulary)
-        if not with_weights:
-            return cls(name, path, architecture, dtype, None, mask_tokens)
-        if not is_local:  # only now that we know we can train it
-            path = download(str(model), *_DESCRIPTION, "model*.safetensors", WEIGHTS_INDEX, is_large=True)
-        return cls(name, path, architecture, dtype, stored_tensors(path, architecture), mask_tokens)
+        if with_weights and not is_local:  # The weights wait until we know that we can train them.
+            download(name, commit, ["model*.safetensors", WEIGHTS_INDEX], not has_weights(path))
+        stored = stored_tensors(path, architecture) if with_weights else None
+        return cls(name, path, architecture, dtype, stored, mask_tokens, commit)
 
     def read(self, name: str, region: Region) -> Tensor:
-        """Part of a stored tensor. A matrix is ``[outputs, inputs]``, however the file has it."""
+        """Read part of a stored tensor. A matrix is ``[outputs, inputs]``, however the file has it."""
         assert self.stored is not None
         return self.oriented(name, self.stored[name].read(region[::-1] if self._is_turned(name) else region))
 
     def oriented(self, name: str, tensor: Tensor) -> Tensor:
-        """Turns a tensor between the layers' orientation and the files'."""
+        """Turn a tensor between the layers' orientation and the files'."""
         return tensor.t() if self._is_turned(name) else tensor
 
     def file_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-        """What a file holds for a model of ``shapes``: those in its orientation, and the spare tensors."""
+        """List what the files hold for a model of ``shapes``: those, oriented, and the spare tensors."""
         turned = {name: shape[::-1] if self._is_turned(name) else shape for name, shape in shapes.items()}
         return turned | self.spare_shapes(shapes)
 
     def spare_shapes(self, used: Container[str]) -> dict[str, tuple[int, ...]]:
+        """List the stored tensors that training has no use for, such as a pooler, but an export keeps."""
         pattern, stored = self.architecture.names.spare, self.stored or {}
         return {
             name: x.shape for name, x in stored.items() if name not in used and re.fullmatch(pattern, name)
         }
 
     def fingerprint(self) -> str:
-        """Of the config and of samples spread through the weights. Run folders keep it, so it is fixed."""
+        """Hash the config and samples of the weights, which is quick. Runs record it, so it is fixed."""
         config = json.loads((self.path / "config.json").read_bytes())
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
         for file in sorted({tensor.file for tensor in (self.stored or {}).values()}):
@@ -85,6 +90,21 @@ class ModelFolder:
                     stream.seek(start)
                     digest.update(stream.read(_SAMPLE_BYTES))
         return digest.hexdigest()
+
+    def weights_digest(self, part: int = 0, parts: int = 1) -> int:
+        """Hash every byte of one of ``parts`` shares of the tensors. The shares' hashes sum to the whole's.
+
+        Runs record it, so it is fixed.
+        """
+
+        def digest(name: str) -> int:
+            assert self.stored is not None
+            hashed = hashlib.sha256(name.encode())
+            hashed.update(self.stored[name].read().flatten().view(torch.uint8).numpy().data)
+            return int.from_bytes(hashed.digest())
+
+        with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            return sum(threads.map(digest, sorted(self.stored or ())[part::parts]))
 
     def copy_description(self, folder: Path) -> None:
         for file in self.description_files():

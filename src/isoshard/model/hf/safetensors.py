@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def write_weights(folder: Path, entries: Mapping[str, Entry], tensor_of: Callable[[str], Tensor]) -> None:
-    """In one file or several, as Hugging Face has them. The tensors are fetched in order."""
+    """Write one file or several, as Hugging Face has them. The tensors are fetched in order."""
     parts: list[dict[str, Entry]] = [{}]
     used = 0
     for name, entry in entries.items():
@@ -50,7 +50,7 @@ def write_weights(folder: Path, entries: Mapping[str, Entry], tensor_of: Callabl
 
 
 def write_safetensors(path: Path, entries: Mapping[str, Entry], tensor_of: Callable[[str], Tensor]) -> str:
-    """Returns the file's SHA-256. The library writes only from memory, and so needs room for it all."""
+    """Write a file and return its SHA-256. The library would need all of it in memory at once."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     used, digest = 0, hashlib.sha256()
     for name, entry in entries.items():

@@ -1,13 +1,15 @@
 """The tensors in a model's safetensors files: listing them by name, and reading parts of them."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -22,14 +24,17 @@ DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in a safetensors file. It may be one expert's part of the stack that lies under ``key``."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    within: tuple[int, int] | None = None  # the expert and first row, if the file stacks all experts
+    offset: int = 0  # Its bytes start here in the file.
+    within: tuple[int, int] | None = None  # In a stack, these are its expert and its first row.
 
     def index(self, region: Region = ()) -> tuple[Any, ...]:
-        """Where a ``region`` of it lies in the tensor under its key."""
+        """Give the index of a ``region`` of it in the tensor under its key."""
         if self.within is None:
             return (*as_slices(region), ...)
         expert, first = self.within
@@ -37,9 +42,13 @@ class Stored:
         return (expert, slice(first + rows.start, first + rows.stop), *as_slices(region[1:]), ...)
 
     def read(self, region: Region = ()) -> Tensor:
-        # Opened anew each time, so that the pages read do not pile up in this process.
-        with _open(self.file) as file:
-            return file.get_slice(self.key)[self.index(region)]
+        """Map only this tensor's bytes, so that no header is parsed and no pages pile up in this process."""
+        if not (size := math.prod(self.shape) * self.dtype.itemsize):
+            return torch.empty(self.shape, dtype=self.dtype)
+        with _reading(self.file):
+            data = np.memmap(self.file, np.uint8, "c", self.offset, size)
+        aligned = data.copy() if self.offset % self.dtype.itemsize else data
+        return torch.from_numpy(aligned).view(self.dtype).view(self.shape)[(*as_slices(region), ...)]
 
 
 def stored_tensors(folder: Path, architecture: Architecture) -> dict[str, Stored]:
@@ -49,27 +58,37 @@ def stored_tensors(folder: Path, architecture: Architecture) -> dict[str, Stored
     return _resolve_tying(by_current_names(found, names), architecture)
 
 
-@contextmanager
-def _open(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, framework="pt") as opened:
-            yield opened
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{file} is missing or damaged: {error}") from None
+def has_weights(folder: Path) -> bool:
+    with suppress(InputError):
+        return all(file.exists() for file in _weight_files(folder))
+    return False
 
 
 def list_tensors(file: Path, ignored: str = "") -> Iterator[Stored]:
-    with _open(file) as opened:
-        for key in opened.keys():  # noqa: SIM118 (not a dict)
-            if re.fullmatch(ignored, key):
-                continue
-            tensor = opened.get_slice(key)
-            if tensor.get_dtype() not in DTYPES:
-                raise InputError(f"{file}: {key!r} is {tensor.get_dtype()}; quantised weights cannot train")
-            yield Stored(file, key, tuple(tensor.get_shape()), DTYPES[tensor.get_dtype()])
+    """List a file's tensors, but for those whose keys match ``ignored``."""
+    # The library checks the header, but does not tell where each tensor lies.
+    with _reading(file), safe_open(file, framework="pt"), file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        data_start = stream.tell()
+    for key, entry in sorted(header.items()):
+        if key == "__metadata__" or re.fullmatch(ignored, key):
+            continue
+        if entry["dtype"] not in DTYPES:
+            raise InputError(f"{file}: {key!r} is {entry['dtype']}; quantised weights cannot train")
+        offset = data_start + entry["data_offsets"][0]
+        yield Stored(file, key, tuple(entry["shape"]), DTYPES[entry["dtype"]], offset)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError, ValueError) as error:
+        raise InputError(f"{file} is missing or damaged: {error}") from None
 
 
 def by_current_names(found: list[Stored], names: Names) -> dict[str, Stored]:
+    """Name tensors as Transformers does today, whichever version or class of it saved them."""
     is_bare = not any(tensor.key.startswith(f"{names.base}.") for tensor in found)
     stored: dict[str, Stored] = {}
     for tensor in found:
@@ -88,10 +107,13 @@ def _unstacked(name: str, tensor: Stored, names: Names) -> dict[str, Stored]:
     if match is None or len(tensor.shape) != 3:
         return {name: tensor}
     parts = names.expert_projections[:2] if match[2] == "gate_up" else names.expert_projections[2:]
-    rows = tensor.shape[1] // len(parts)
+    rows, row_bytes = tensor.shape[1] // len(parts), tensor.shape[2] * tensor.dtype.itemsize
     return {
         f"{match[1]}{names.experts}.{expert}.{part}.weight": replace(
-            tensor, shape=(rows, tensor.shape[2]), within=(expert, number * rows)
+            tensor,
+            shape=(rows, tensor.shape[2]),
+            offset=tensor.offset + (expert * tensor.shape[1] + number * rows) * row_bytes,
+            within=(expert, number * rows),
         )
         for expert in range(tensor.shape[0])
         for number, part in enumerate(parts)
