@@ -17,7 +17,7 @@ def is_used(path: Path) -> bool:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """The error of a full disk names no file by itself."""
+    """Name ``path`` in a failure to write, since the error of a full disk names no file."""
     try:
         yield
     except OSError as error:
@@ -26,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def appearing_whole(out: Path, outdated: str = "") -> Iterator[Path]:
-    """A folder to fill, which then becomes ``out``.
+    """Give a folder to fill, which then becomes ``out``.
 
     The files of an earlier ``out`` are kept, but for those written anew and those that match ``outdated``.
     """
@@ -45,6 +45,16 @@ def appearing_whole(out: Path, outdated: str = "") -> Iterator[Path]:
             commit(partial, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_file(path: Path, contents: bytes) -> None:
+    partial = scratch_path(path)
+    try:
+        with writing(path):
+            partial.write_bytes(contents)
+            commit(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def scratch_path(path: Path, unique: str | None = None) -> Path:

@@ -44,6 +44,8 @@ def one_of(choices: Any) -> Rule:
 
 
 POSITIVE = Rule(lambda x: 0 < x < math.inf, "a finite number above 0")
+_EPOCHS = Rule(lambda x: 1 <= x <= 100_000, "from 1 to 100,000; give --steps for a longer run")
+_STEP_NUMBERS = Rule(lambda x: all(step >= 1 for step in x), "steps, which count from 1")
 _BETAS = Rule(lambda x: len(x) == 2 and all(0 <= beta < 1 for beta in x), "two numbers from 0 to below 1")
 
 
@@ -236,7 +238,7 @@ class TrainOptions(ExportOptions, OptimizerOptions):
 
     out: Path = option(MISSING, "The run's folder: a new one, or one to resume.")
     steps: int | None = option(None, "Steps to take, going round the data as needed.", between(1, 10**9))
-    epochs: int | None = option(None, "Passes over the data. Default: 1.", at_least(1))
+    epochs: int | None = option(None, "Passes over the data. Default: 1.", _EPOCHS)
     shuffle: bool = option(True, "Take the rows in file order.", recorded=True)
     min_lr: float = option(0.0, "The rate that the schedule decays to.", at_least(0), recorded=True)
     schedule: Literal["constant", "linear", "cosine"] = option(
@@ -244,7 +246,10 @@ class TrainOptions(ExportOptions, OptimizerOptions):
     )
     warmup: int | None = option(None, "Warm-up steps. Default: 3% of the steps.", at_least(0), recorded=True)
     save_every: int | None = option(None, "Steps between checkpoints. Default: 15 minutes.", at_least(1))
-    keep: int = option(2, "How many checkpoints to keep.", at_least(1))
+    keep: int | None = option(
+        None, "Checkpoints to keep. Default: the run's own number, at first 2.", at_least(1)
+    )
+    skip_step: list[int] | None = option(None, "Pass over this step's rows, with no update.", _STEP_NUMBERS)
     eval_data: list[Path] | None = option(None, "Held-out data, evaluated at the end.")
     eval_every: int | None = option(None, "Also evaluate every this many steps.", at_least(1))
 

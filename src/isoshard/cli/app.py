@@ -120,7 +120,7 @@ def export(
     """Write a run's checkpoint as a Hugging Face folder."""
     from isoshard.commands.export import export
 
-    export(run, out, adapter, Terminal().note)
+    export(run, out, adapter, step, options.export_dtype, Terminal().note)
 
 
 def main() -> None:

@@ -1,13 +1,13 @@
-"""``isoshard export``: a run's newest checkpoint as a Hugging Face folder, one tensor at a time."""
+"""``isoshard export``: a run's checkpoint as a Hugging Face folder, one tensor at a time."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from isoshard.commands.run_folder import RunFolder
+from isoshard.commands.run_record import RunRecord, weights_hash
 from isoshard.engine.checkpoint.format import Checkpoint, newest_sound, saved_steps
 from isoshard.errors import InputError
 from isoshard.files import is_used
@@ -15,27 +15,40 @@ from isoshard.model.hf.export import write_adapter, write_model
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.stored import list_tensors
 from isoshard.model.hf.whole import WholeModel
-from isoshard.parallel.tensor.lora import Lora
+from isoshard.options import ExportDtype
+from isoshard.parallel.tensor.lora import Lora, is_adapter
 
 
-def export(run: Path, out: Path, as_adapter: bool, note: Callable[[str], None]) -> None:
+def export(
+    run: Path, out: Path, as_adapter: bool, step: int | None, dtype: ExportDtype, note: Callable[[str], None]
+) -> None:
+    """Export the checkpoint of ``step``, or else the newest sound one."""
     folder = RunFolder(run)
-    if not (run / "run.json").exists() or (record := folder.read()) is None:
+    record, steps = folder.find_record(), saved_steps(folder.checkpoints)
+    if record is None and not steps:
         raise InputError(f"{run} is not a run's folder; give the --out of isoshard train")
     if is_used(out):
         raise InputError(f"{out} is already in use; export to a new or empty folder")
-    settings = record["settings"]
-    lora = Lora.of(settings["--lora-rank"], settings["--lora-alpha"])
-    if as_adapter and lora is None:
-        raise InputError(f"{run} was not trained with --lora-rank, so it has no adapter; leave out --adapter")
-    checkpoint = newest_sound(folder.checkpoints, saved_steps(folder.checkpoints), _verified, note)
-    source = _source(folder, record, needs_weights=lora is not None and not as_adapter)
+    if step is not None and step not in steps:
+        raise InputError(f"{run} has no checkpoint of step {step}; it keeps the steps {sorted(steps)}")
+    if as_adapter and dtype != "source":
+        raise InputError("an adapter is exported unrounded; leave out --export-dtype or --adapter")
+    checkpoint = newest_sound(folder.checkpoints, steps if step is None else [step], _verified, note)
+
+    kept = ModelFolder.open(folder.source, with_weights=False)
+    source = replace(kept, stored={tensor.key: tensor for tensor in list_tensors(folder.spare)})
     like = torch.empty(0, dtype=checkpoint.dtype)
-    whole = WholeModel(source, checkpoint.tensors, checkpoint.whole, like, settings["--seed"], lora)
+    whole = WholeModel(source, checkpoint.tensors, checkpoint.whole, like, 0, None)
+    if any(map(is_adapter, checkpoint.tensors)):
+        if record is None:
+            raise InputError(f"{run / 'run.json'} is damaged, and only it says what the adapters belong to")
+        whole = _with_lora(whole, record, needs_base=not as_adapter)
+    elif as_adapter:
+        raise InputError(f"{run} was not trained with --lora-rank, so it has no adapter; leave out --adapter")
     if as_adapter:
         write_adapter(whole, out.resolve(), checkpoint.step)
     else:
-        write_model(whole, out.resolve(), checkpoint.step, end_tokens=checkpoint.end_tokens)
+        write_model(whole, out.resolve(), checkpoint.step, dtype, checkpoint.end_tokens)
     note(f"step {checkpoint.step} is in {out}")
 
 
@@ -45,14 +58,19 @@ def _verified(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _source(folder: RunFolder, record: dict[str, Any], needs_weights: bool) -> ModelFolder:
+def _with_lora(whole: WholeModel, record: RunRecord, needs_base: bool) -> WholeModel:
     """Frozen weights are in no checkpoint, so they come from the model that the run began with."""
-    kept = replace(ModelFolder.open(folder.source, with_weights=False), name=record["model"])
-    if record["settings"]["--init"] == "random":
-        return kept
-    if not needs_weights:
-        return replace(kept, stored={tensor.key: tensor for tensor in list_tensors(folder.spare)})
-    original = ModelFolder.open(record["model"])
-    if original.fingerprint() != record["settings"]["model"]:
-        raise InputError(f"{record['model']} has changed since the run began; put it back, or pass --adapter")
-    return original
+    settings, stored = record.settings, None
+    if needs_base and settings["--init"] == "stored":
+        base = ModelFolder.open(record.model, commit=record.commit)
+        is_same = base.fingerprint() == settings["model"] and (
+            record.weights is None or record.weights == weights_hash([base.weights_digest()])
+        )
+        if not is_same:
+            raise InputError(
+                f"{record.model} has changed since the run began; put it back, or pass --adapter"
+            )
+        stored = base.stored
+    source = replace(whole.source, name=record.model, stored=stored)
+    lora = Lora.of(settings["--lora-rank"], settings["--lora-alpha"])
+    return replace(whole, source=source, seed=settings["--seed"], lora=lora)

@@ -28,11 +28,11 @@ _CPU_RANKS = (1, 2, 4, 8, 16)
 _WORTH_RANKS = 1e9  # multiplications in a step's forward pass; below it, starting ranks is not repaid
 
 
-def open_model(model: str, options: JobOptions) -> ModelFolder:
+def open_model(model: str, options: JobOptions, commit: str | None = None) -> ModelFolder:
     """Checks all that needs neither data nor ranks, so that a mistake costs no start-up."""
     choose_device(options.device)
     layout = None if options.layout == "auto" else Layout.parse(options.layout)
-    folder = ModelFolder.open(model, with_weights=options.init == "stored")
+    folder = ModelFolder.open(model, with_weights=options.init == "stored", commit=commit)
     if layout is not None:
         require_layout(layout, folder.architecture, options.interleave)
     return folder

@@ -1,168 +1,134 @@
-"""A run's folder: whose it is, which run it holds, and its metrics."""
+"""A run's folder: where its parts lie, and which job may write to it."""
 
-import fcntl
 import json
-import os
 import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import takewhile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
+from filelock import FileLock, Timeout
+
+from isoshard.commands.run_record import Json, RunRecord, going_on
 from isoshard.data.formats.rows import LOCK_FILE
-from isoshard.engine.checkpoint.format import saved_steps
+from isoshard.engine.checkpoint.format import checkpoint_path, saved_steps
 from isoshard.errors import InputError
-from isoshard.files import appearing_whole, commit, scratch_path, writing
+from isoshard.files import appearing_whole, replace_file, scratch_path
 from isoshard.mesh.mesh import Mesh
+from isoshard.model.hf.export import STAMP_FILE
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.safetensors import Entry, write_safetensors
 
-FORMAT = 1
 _SCRATCH = ".*.partial"
-_SIGHT_SECONDS = 3  # for a network file system to show a new file
-
-Json = dict[str, Any]
+# A network file system takes this long to show a new file, and the ranks of a killed job to end.
+_SIGHT_SECONDS = 3
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = path / LOCK_FILE
-        self._record = path / "run.json"
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
+        self.model = path / "model"
+        self.adapter = path / "adapter"
         self.source = path / "source"
-        self.spare = path / "source" / "spare.safetensors"
+        self.spare = self.source / "spare.safetensors"
+        self._lock = path / LOCK_FILE
+        self._records = path / "run.json", self.source / "run.json"  # The copy stands in for a damaged one.
 
-    def read(self) -> Json | None:
-        """The run's record, or None if the folder is new or empty. Any other folder is refused."""
-        try:
-            entries = set(self.path.iterdir()) if self.path.exists() else set()
-            if not entries or (self._lock in entries and entries <= {self._lock, *self.path.glob(_SCRATCH)}):
-                return None
-            record = json.loads(self._record.read_bytes())
-            is_known = record["isoshard_format"] <= FORMAT and "settings" in record
-        except (OSError, ValueError, KeyError, TypeError):
+    def saved_step(self) -> int:
+        return max(saved_steps(self.checkpoints), default=0)
+
+    def find_record(self) -> RunRecord | None:
+        return next(filter(None, map(RunRecord.read, self._records)), None)
+
+    def read_record(self) -> RunRecord | None:
+        """Return the run's record, or None if the folder is new or empty. Any other folder is refused."""
+        if (record := self.find_record()) or not self.path.exists():
+            return record
+        if self.saved_step():
             raise InputError(
-                f"{self.path} is already in use, and has no {self._record.name} of an isoshard run; "
+                f"{self._records[0]} is missing or damaged, so the run cannot resume. {going_on(self.path)}"
+            )
+        ours = {self._lock, *self.path.glob(_SCRATCH)} if self._lock.exists() else set()
+        if not self.path.is_dir() or set(self.path.iterdir()) - ours:
+            raise InputError(
+                f"{self.path} is already in use, and has no run.json of an isoshard run; "
                 "give a new or empty folder"
-            ) from None
-        if not is_known:
-            raise InputError(f"{self._record} has format {record['isoshard_format']}; upgrade isoshard")
-        return record
+            )
+        return None
+
+    def write_record(self, record: RunRecord) -> None:
+        for path in self._records:
+            if path.parent.exists():
+                record.write(path)
 
     def require_same_run(self, settings: Json) -> None:
-        """``settings`` decide the result, and are named as the options that give them."""
-        recorded = (self.read() or {"settings": settings})["settings"]
-        for name, value in json.loads(json.dumps(settings)).items():
-            if value != (before := json.loads(json.dumps(recorded.get(name)))):
-                change = (
-                    f"{name} was {before}, and is now {value}"
-                    if name.startswith("-")
-                    else f"the {name} differs"
-                )
-                raise InputError(
-                    f"{self.path} holds another run: {change}; change that back, or give a new --out"
-                )
+        if record := self.read_record():
+            record.require_same_run(settings, self.path, self.saved_step())
 
     @contextmanager
     def claimed(self, mesh: Mesh) -> Iterator[None]:
         """Rank 0 holds the folder against other jobs, and every rank checks that it sees the same one."""
-        sign = mesh.job.gather_objects(uuid.uuid4().hex)[0]
-        descriptor = self._take_lock(sign) if mesh.rank == 0 else None
-        try:
+        sign = scratch_path(self.path / "claim", mesh.job.gather_objects(uuid.uuid4().hex)[0])
+        with ExitStack() as stack:
+            if mesh.rank == 0:
+                try:
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(FileLock(self._lock, timeout=_SIGHT_SECONDS))
+                    sign.touch()
+                except Timeout:
+                    raise InputError(
+                        f"another job is running in {self.path}; stop it, or give another --out"
+                    ) from None
+                except OSError as error:
+                    raise InputError(f"--out {self.path} cannot be used: {error.strerror}") from None
             mesh.job.gather_objects(None)
-            if blind := [
-                rank for rank, sees in enumerate(mesh.job.gather_objects(self._shows(sign))) if not sees
-            ]:
+            blind = [rank for rank, sees in enumerate(mesh.job.gather_objects(_appears(sign))) if not sees]
+            if mesh.rank == 0:  # The sign goes, and with it whatever a killed job left half done.
+                for scratch in (*self.path.glob(_SCRATCH), *self.checkpoints.glob(_SCRATCH)):
+                    shutil.rmtree(scratch, ignore_errors=True) if scratch.is_dir() else scratch.unlink()
+            if blind:
                 raise InputError(
                     f"ranks {blind!s:.60} do not see the {self.path} of rank 0; "
                     "give an --out on a file system that all machines share"
                 )
             yield
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
 
-    def begin(self, settings: Json, model: ModelFolder) -> None:
-        """On rank 0, under the claim: record a new run, and clear away what a killed one left half done."""
-        self.require_same_run(settings)
-        if (self.path / "model").exists() and not saved_steps(self.checkpoints):
-            raise InputError(f"{self.path} has a trained model but no checkpoint to resume; give a new --out")
-        for scratch in (*self.path.glob(_SCRATCH), *self.checkpoints.glob(_SCRATCH)):
-            shutil.rmtree(scratch, ignore_errors=True) if scratch.is_dir() else scratch.unlink()
-        record = self.read() or {"isoshard_format": FORMAT, "settings": settings}
-        if record.get("model") != model.name:  # where it lies may change
-            self._replace(self._record, [json.dumps(record | {"model": model.name}, indent=2)])
+    def set_aside(self, step: int) -> None:
+        """Hide a checkpoint from resuming, without throwing it away."""
+        path = checkpoint_path(self.checkpoints, step)
+        path.rename(path.with_name(f"diverged-{path.name}-{uuid.uuid4().hex[:8]}"))
 
     def keep_source(self, model: ModelFolder, spare: dict[str, tuple[int, ...]]) -> None:
-        """All that an export needs besides a checkpoint, so that it does not depend on the model's folder."""
+        """Copy all that an export needs besides a checkpoint, so that it needs no other folder."""
         if not self.source.exists():
             with appearing_whole(self.source) as folder:
                 model.copy_description(folder)
                 entries = {name: Entry(shape, model.dtype_of(name)) for name, shape in spare.items()}
                 write_safetensors(folder / self.spare.name, entries, lambda name: model.read(name, ()))
 
-    def rewind_metrics(self, step: int) -> None:
-        """Drop the lines of the steps that are to be taken again."""
-        lines = self.metrics.read_text(errors="replace").splitlines() if self.metrics.exists() else []
-        kept = takewhile(lambda line: _step_of(line) <= step, filter(str.strip, lines))
-        self._replace(self.metrics, list(kept))
 
-    def add_metrics(self, line: Json, is_durable: bool) -> None:
-        with writing(self.metrics), self.metrics.open("a") as file:
-            print(json.dumps(line), file=file, flush=True)
-            if is_durable:
-                os.fsync(file.fileno())
-
-    def _take_lock(self, sign: str) -> int:
-        """The system lets go of it when the process ends, however that is."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise InputError(f"--out {self.path} cannot be used: {error.strerror}") from None
-        deadline = time.monotonic() + _SIGHT_SECONDS  # the ranks of a job just killed may still be ending
-        while not _try_lock(descriptor):
-            if time.monotonic() > deadline:
-                os.close(descriptor)
-                raise InputError(f"another job is running in {self.path}; stop it, or give another --out")
-            time.sleep(0.05)
-        with writing(self._lock):
-            os.pwrite(descriptor, sign.encode(), 0)
-            os.fsync(descriptor)
-        return descriptor
-
-    def _shows(self, sign: str) -> bool:
-        deadline = time.monotonic() + _SIGHT_SECONDS
-        while not any(
-            file.read_bytes().startswith(sign.encode()) for file in self.path.glob(f"{LOCK_FILE}*")
-        ):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.05)
-        return True
-
-    def _replace(self, path: Path, lines: list[str]) -> None:
-        with writing(path):
-            partial = scratch_path(path)
-            partial.write_text("".join(f"{line}\n" for line in lines))
-            commit(partial, path)
-
-
-def _try_lock(descriptor: int) -> bool:
+def read_stamp(export: Path) -> Json | None:
+    """Return what an export says of itself, or None if it says nothing."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        return dict(json.loads((export / STAMP_FILE).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def stamp_if_unstamped(export: Path, step: int | None) -> None:
+    """Give an export from an earlier release its ``step``, which is None if that is not known."""
+    if export.is_dir() and read_stamp(export) is None:
+        replace_file(export / STAMP_FILE, json.dumps({"step": step}).encode())
+
+
+def _appears(path: Path) -> bool:
+    """Wait for a file. Listing its folder gets past a network file system's cache."""
+    deadline = time.monotonic() + _SIGHT_SECONDS
+    while path not in path.parent.glob(_SCRATCH):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
     return True
-
-
-def _step_of(line: str) -> float:
-    try:
-        return float(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):  # cut off by a kill
-        return float("inf")

@@ -5,9 +5,11 @@ tokenising never counts against a communication timeout.
 """
 
 import math
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Protocol
 
@@ -21,16 +23,26 @@ from isoshard.errors import InputError
 from isoshard.mesh.mesh import Mesh
 from isoshard.options import JobOptions
 
+ShowStep = Callable[[float | None, int, float], None]  # It takes a step's loss, tokens and seconds.
+
+_SILENT_SECONDS = 2
+
 
 class Reporter(Protocol):
-    """Rank 0 alone calls it."""
+    """A reporter tells the user how a command is going."""
 
     def note(self, message: str) -> None: ...
 
-    def progress(
-        self, steps: int, done: int = 0
-    ) -> AbstractContextManager[Callable[[float | None, int, float], None]]:
-        """Gives a function to call after each step, with its loss, tokens and seconds."""
+    def progress(self, steps: int, done: int = 0) -> AbstractContextManager[ShowStep]:
+        """Give a function to call after each step."""
+
+
+class _Silence:
+    def note(self, message: str) -> None:
+        pass
+
+    def progress(self, steps: int, done: int = 0) -> AbstractContextManager[ShowStep]:
+        return nullcontext(lambda *_: None)
 
 
 @dataclass(frozen=True)
@@ -49,34 +61,53 @@ class Setup:
         reporter: Reporter,
         is_training: bool = True,
         held_out: list[Path] | None = None,
+        commit: str | None = None,
     ) -> "Setup":
-        """The plan is for a step of the data's longest documents, so that every step fits."""
-        folder = open_model(model, options)
+        """The plan is for a step of the longest documents, held-out ones included, so that all steps fit."""
+        folder = open_model(model, options, commit)
         data = prepare(files, folder, options.seq_len)
-        held = prepare(held_out, folder, options.seq_len) if held_out else None
-        longest = int(np.diff(data.ends, prepend=0).max())
-        documents = max(1, round(min(options.batch_tokens, data.tokens) / longest))
+        held = prepare(held_out, folder, options.seq_len, split="held-out") if held_out else None
+        both = [data] if held is None else [data, held]
+        longest = max(int(np.diff(one.ends, prepend=0).max()) for one in both)
+        documents = max(1, round(min(options.batch_tokens, max(one.tokens for one in both)) / longest))
         is_uneven = data.tokens < 0.9 * longest * len(data)
         launch = Launch.plan(
             options, folder, documents, max(longest, 2), is_training=is_training, is_uneven=is_uneven
         )
         return cls(reporter, launch, data, held)
 
+    def reporter_of(self, mesh: Mesh) -> Reporter:
+        """Only rank 0 is heard."""
+        return self.reporter if mesh.rank == 0 else _Silence()
+
     def load_model(self, mesh: Mesh) -> Model:
-        data, note = self.data, self.reporter.note
+        data, note = self.data, self.reporter_of(mesh).note
         if len(set(mesh.job.gather_objects((data.digest, self.held_out and self.held_out.digest)))) > 1:
             raise InputError("the machines' data files differ; give all of them the same ones")
         model = self.launch.load_model(mesh)
-        if mesh.rank == 0:
-            parameters = sum(map(math.prod, model.state.shapes.values()))
-            note(f"{parameters:,} parameters, layout {mesh.layout}, {mesh.device.type}, {model.precision}")
-            note(self.launch.describe())
-            kind = "targets" if model.folder.architecture.causal else "possible targets"
-            note(f"{len(data):,} documents, {data.tokens:,} tokens, {data.targets:,} {kind}")
-            if data.truncated:
-                note(f"{data.truncated:,} rows lost their end to --seq-len {self.launch.options.seq_len}")
+        parameters = sum(map(math.prod, model.state.shapes.values()))
+        note(f"{parameters:,} parameters, layout {mesh.layout}, {mesh.device.type}, {model.precision}")
+        note(self.launch.describe())
+        kind = "targets" if model.folder.architecture.causal else "possible targets"
+        for label, one in (("", data), ("held out: ", self.held_out)):
+            if one is not None:
+                counts = f"{len(one):,} documents, {one.tokens:,} tokens, {one.targets:,} {kind}"
+                for line in (counts, *one.notes()):
+                    note(label + line)
         return model
 
     def count_steps(self, epochs: int, seed: int | None) -> int:
-        batch_tokens = self.launch.options.batch_tokens
-        return sum(1 for epoch in range(epochs) for _ in self.data.step_indices(batch_tokens, epoch, seed))
+        """Each shuffle packs the documents differently, so each epoch has to be counted."""
+
+        def steps_in(epoch: int) -> int:
+            return sum(1 for _ in self.data.step_indices(self.launch.options.batch_tokens, epoch, seed))
+
+        started, first = time.monotonic(), steps_in(0)
+        if seed is None or first == 1:
+            return first * epochs
+        if (seconds := (time.monotonic() - started) * (epochs - 1)) > _SILENT_SECONDS:
+            self.reporter.note(
+                f"counting the steps of {epochs:,} epochs, for about {timedelta(seconds=round(seconds))}; "
+                f"--steps {first * epochs} is nearly the same, and starts at once"
+            )
+        return first + sum(map(steps_in, range(1, epochs)))

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C as a request to stop at a step's end."""
+"""SIGTERM, SIGHUP and Ctrl-C as a request to stop at a step's end."""
 
 import signal
 import tempfile
@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_SIGNALS = signal.SIGINT, signal.SIGTERM
-_REPEAT_SECONDS = 1.0  # some tools send one signal twice: to the process, and to its group
+_REPEAT_SECONDS = 1.0  # Some tools send one signal twice: to the process, and to its group.
 
 
 class StopRequest:
-    """Made by the launching process. A signal to that reaches its ranks as a file."""
+    """The launching process makes this, and a signal to it reaches its ranks as a file."""
 
     def __init__(self) -> None:
         self._file = Path(tempfile.gettempdir()) / f"isoshard-stop-{uuid.uuid4().hex}"
@@ -24,7 +23,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self, is_launcher: bool) -> Iterator[None]:
-        """For the launcher, a second Ctrl-C ends the job at once."""
+        """Take the signals as a request. For the launcher, a second Ctrl-C ends the job at once."""
 
         def handle(number: int, _frame: object) -> None:
             if self._since is None:
@@ -34,11 +33,14 @@ class StopRequest:
             elif number == signal.SIGINT and time.monotonic() > self._since + _REPEAT_SECONDS:
                 raise KeyboardInterrupt
 
-        earlier = [signal.signal(number, handle) for number in _SIGNALS]
+        # Under nohup a closing terminal is to stop nothing.
+        hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+        numbers = signal.SIGINT, signal.SIGTERM, *hangup
+        earlier = {number: signal.signal(number, handle) for number in numbers}
         try:
             yield
         finally:
-            for number, handler in zip(_SIGNALS, earlier, strict=True):
+            for number, handler in earlier.items():
                 signal.signal(number, handler)
             if is_launcher:
                 self._file.unlink(missing_ok=True)

@@ -1,187 +1,165 @@
 """``isoshard train``: a whole run, from its start or from its newest checkpoint."""
 
-import math
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack
+import gc
+from contextlib import suppress
 from dataclasses import replace
-from itertools import count, islice
 from pathlib import Path
-from typing import Any
 
-from isoshard.commands.charts import plot, tensorboard_log
-from isoshard.commands.evaluate import summed_loss
-from isoshard.commands.run_folder import RunFolder
+from isoshard.commands.metrics import Metrics
+from isoshard.commands.run_folder import RunFolder, read_stamp, stamp_if_unstamped
+from isoshard.commands.run_record import Json, RunRecord, weights_hash
 from isoshard.commands.setup import Reporter, Setup
 from isoshard.commands.stop import StopRequest
-from isoshard.data.documents import Document
+from isoshard.commands.train_loop import DivergedError, Run, TrainingLoop
 from isoshard.engine.checkpoint.checkpoints import Checkpoints
+from isoshard.engine.checkpoint.format import saved_steps
 from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
-from isoshard.errors import InputError, NotFiniteError, RunError
-from isoshard.mesh.machine import peak_memory_mib
+from isoshard.errors import InputError, RunError
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.cost import model_flops
+from isoshard.model.hf.stored import stored_tensors
 from isoshard.options import JobOptions, TrainOptions
 
-SAVE_SECONDS = 15 * 60
-
-Json = dict[str, Any]
+_DEFAULT_KEEP = 2
 
 
-def train(
-    model: str, files: list[Path], common: JobOptions, options: TrainOptions, reporter: Reporter
-) -> None:
+def train(model: str, files: list[Path], job: JobOptions, options: TrainOptions, reporter: Reporter) -> None:
     folder = RunFolder(options.out)
-    record = folder.read()
-    if record and common.precision == "auto":  # on other hardware too, it is what it first came to
-        common = replace(common, precision=record["settings"]["--precision"])
-    settings = common.recorded() | options.recorded()
-    if common.precision == "auto":
+    record = folder.read_record()
+    if record and job.precision == "auto":  # On other hardware too, it stays what it first came to.
+        job = replace(job, precision=record.settings["--precision"])
+    settings = job.recorded() | options.recorded()
+    if job.precision == "auto":
         del settings["--precision"]
     folder.require_same_run(settings)
-    setup = Setup.prepare(model, files, common, reporter, held_out=options.eval_data)
+    commit = record.commit if record and record.model == model else None
+    setup = Setup.prepare(model, files, job, reporter, held_out=options.eval_data, commit=commit)
     settings |= {"model": setup.launch.folder.fingerprint(), "data": setup.data.digest}
     folder.require_same_run(settings)
-    stop = StopRequest()
-    with stop.listening(is_launcher=True):
-        done, steps = setup.launch.run(_train_rank, setup, options, settings, stop)[0]
-    if done < steps:
-        raise RunError(f"stopped after step {done} of {steps}; the same command resumes from there")
+
+    seed = job.seed if options.shuffle else None
+    steps = options.steps or setup.count_steps(options.epochs or 1, seed)
+    run = Run(setup, options, folder, steps, seed, StopRequest())
+    with run.stop.listening(is_launcher=True):
+        done, is_finished = _launch(run, settings)
+    if is_finished:
+        return
+    if done == steps:
+        raise RunError(f"stopped before {folder.model} was evaluated; the same command does that")
+    stamp = read_stamp(folder.model)
+    outdated = f", and until then {folder.model} holds step {stamp.get('step') or 'unknown'}" if stamp else ""
+    raise RunError(f"stopped after step {done} of {steps}; the same command resumes from there{outdated}")
 
 
-def _train_rank(
-    mesh: Mesh, setup: Setup, options: TrainOptions, settings: Json, stop: StopRequest
-) -> tuple[int, int]:
-    """The steps that are done, and those that the run is to have."""
-    folder = RunFolder(options.out)
-    note = setup.reporter.note if mesh.rank == 0 else lambda _: None
-    with stop.listening(is_launcher=False), folder.claimed(mesh):
-        model = setup.load_model(mesh)
-        if mesh.rank == 0:
-            folder.begin(settings | {"--precision": model.precision}, model.folder)
-            folder.keep_source(model.folder, model.folder.spare_shapes(model.state.shapes))
-        optimizer = Optimizer.of(model, options)
-        seed = setup.launch.options.seed if options.shuffle else None
-        steps = options.steps or setup.count_steps(options.epochs or 1, seed)
-        with Checkpoints(folder.checkpoints, optimizer, keep=options.keep, note=note) as checkpoints:
-            progress = checkpoints.restore() or {"steps": steps, "epoch": 0, "step_in_epoch": 0}
-            if model.step > steps:
-                raise InputError(
-                    f"{folder.path} is at step {model.step}, past the {steps} asked for; ask for more"
-                )
+def _launch(run: Run, settings: Json) -> tuple[int, bool]:
+    while True:
+        with suppress(DivergedError):
+            return run.setup.launch.run(_train_rank, run, settings)[0]
+        gc.collect()  # If this process is a rank, its model must go before the next is loaded.
+
+
+def _train_rank(mesh: Mesh, run: Run, settings: Json) -> tuple[int, bool]:
+    """Return the steps that are done, and whether the run is finished."""
+    folder, note = run.folder, run.setup.reporter_of(mesh).note
+    with run.stop.listening(is_launcher=False), folder.claimed(mesh):
+        model = run.setup.load_model(mesh)
+        model.end_tokens.update(run.setup.data.end_tokens)
+        optimizer = Optimizer.of(model, run.options)
+        record = _updated_record(run, model, settings | {"--precision": model.precision})
+        assert record.keep is not None
+        with Checkpoints(folder.checkpoints, optimizer, keep=record.keep, note=note) as checkpoints:
+            progress = checkpoints.restore() or {"steps": run.steps, "epoch": 0, "step_in_epoch": 0}
+            _admit_changes(run, record, settings, model.step)
+            first_step = model.step
             if model.step:
                 note(f"resuming after step {model.step}")
-            if progress["steps"] != steps:
-                note(f"the run had {progress['steps']} steps; the rest now follow the schedule for {steps}")
-            batches = _batches(setup, seed, progress["epoch"], progress["step_in_epoch"])
-            _Loop(setup, options, folder, optimizer, checkpoints, stop).run(batches, steps)
-        if model.step == steps:
-            model.export(folder.path / "model", replace=True)
-            if model.lora:
-                model.export_adapter(folder.path / "adapter", replace=True)
-            note(f"the trained model is in {folder.path / 'model'}")
-        if mesh.rank == 0:
-            plot(folder.metrics, folder.path / "metrics.png")
-    return model.step, steps
+            if (planned := progress["steps"]) != run.steps:
+                note(f"the run had {planned} steps; the rest now follow the schedule for {run.steps}")
+            metrics = _begin(run, record, model, planned) if mesh.rank == 0 else None
+            loop = TrainingLoop(run, record, optimizer, checkpoints, metrics)
+            loop.train(progress["epoch"], progress["step_in_epoch"])
+
+        is_finished = model.step == run.steps
+        if is_finished:
+            _export(run, model, has_trained=model.step > first_step)
+            if loop.lacks_evaluation():
+                _load_export(model, folder)
+                is_finished = loop.evaluate()
+        if metrics:
+            metrics.plot()
+    return model.step, is_finished
 
 
-def _batches(
-    setup: Setup, seed: int | None, first_epoch: int, taken: int
-) -> Iterator[tuple[list[Document], Json]]:
-    """Each step's documents, round and round the data, with the position after them."""
-    for epoch in count(first_epoch):
-        steps = enumerate(setup.data.step_indices(setup.launch.options.batch_tokens, epoch, seed), start=1)
-        for number, indices in islice(steps, taken if epoch == first_epoch else 0, None):
-            yield [setup.data[index] for index in indices.tolist()], {"epoch": epoch, "step_in_epoch": number}
+def _updated_record(run: Run, model: Model, settings: Json) -> RunRecord:
+    """Check that the folder holds this run or none, and bring its record up to date, in memory only."""
+    folder, job, source = run.folder, model.mesh.job, model.folder
+    weights = weights_hash(job.gather_objects(source.weights_digest(job.rank, job.size)))
+    found = folder.read_record(), saved_steps(folder.checkpoints), folder.model.exists()
+    record, saved, has_model = job.gather_objects(found)[0]
+    if record is None:
+        record = RunRecord(settings)
+    else:  # Another job may have had the folder since the launcher looked.
+        record.require_same_run(settings, folder.path, max(saved, default=0))
+    if record.weights not in (None, weights):
+        raise InputError(
+            f"{folder.path} holds another run: the model differs in its weights; "
+            "change that back, or give a new --out"
+        )
+    if has_model and not saved:
+        raise InputError(f"{folder.path} has a trained model but no checkpoint to resume; give a new --out")
+    # An earlier release recorded no --keep, but its checkpoints show it.
+    keep = run.options.keep or record.keep or max(_DEFAULT_KEEP, len(saved))
+    return replace(record, model=source.name, commit=source.commit, weights=weights, keep=keep)
 
 
-class _Loop:
-    def __init__(
-        self,
-        setup: Setup,
-        options: TrainOptions,
-        folder: RunFolder,
-        optimizer: Optimizer,
-        checkpoints: Checkpoints,
-        stop: StopRequest,
-    ) -> None:
-        self._reporter, self._options, self._folder, self._stop = setup.reporter, options, folder, stop
-        self._setup = setup
-        self._optimizer, self._model, self._checkpoints = optimizer, optimizer.model, checkpoints
-
-    def run(self, batches: Iterator[tuple[list[Document], Json]], steps: int) -> None:
-        model, mesh = self._model, self._model.mesh
-        every, saved_at = self._options.save_every, time.monotonic()
-        with ExitStack() as stack:
-            if mesh.rank == 0:
-                self._folder.rewind_metrics(model.step)
-                log = stack.enter_context(tensorboard_log(self._folder.path / "tensorboard", model.step))
-                show = stack.enter_context(self._reporter.progress(steps, model.step))
-            is_stopping = max(mesh.world.gather_integers([self._stop.is_made()]))[0]
-            while model.step < steps and not is_stopping:
-                started, (documents, position) = time.perf_counter(), next(batches)
-                self._optimizer.lr = self._options.learning_rate(model.step + 1, steps)
-                line = self._step(documents)
-                self._checkpoints.check()
-                is_due = model.step % every == 0 if every else time.monotonic() > saved_at + SAVE_SECONDS
-                # All ranks learn of a wish that any has. This also waits for the device.
-                own = [round(peak_memory_mib(mesh.device) * 1024), is_due, self._stop.is_made()]
-                peak_kib, is_due, is_stopping = map(max, zip(*mesh.world.gather_integers(own), strict=True))
-                is_saving = bool(is_due or is_stopping or model.step == steps)
-                line |= {"seconds": time.perf_counter() - started, "peak_memory_mib": peak_kib / 1024}
-                line |= _expert_metrics(model) | self._evaluation(steps)
-                if mesh.rank == 0:
-                    self._folder.add_metrics(line, is_durable=is_saving)
-                    show(line["loss"], line["tokens"], line["seconds"])
-                    log(line | self._speed(documents, line))
-                    if line.get("eval_loss") is not None:
-                        self._reporter.note(f"step {model.step}: held-out loss {line['eval_loss']:.4f}")
-                if is_saving:
-                    self._checkpoints.save({"steps": steps} | position)
-                    saved_at = time.monotonic()
-
-    def _evaluation(self, steps: int) -> Json:
-        data, step = self._setup.held_out, self._model.step
-        if data is None or (step != steps and step % (self._options.eval_every or steps)):
-            return {}
-        total, targets = summed_loss(self._model, data, self._setup.launch.options.batch_tokens)
-        return {"eval_loss": total / targets if targets else None}
-
-    def _speed(self, documents: list[Document], line: Json) -> Json:
-        arch, seconds = self._model.folder.architecture, line["seconds"]
-        flops = sum(model_flops(arch, len(d), 0) for d in documents) + model_flops(arch, 0, line["targets"])
-        return {
-            "tokens_per_second": line["tokens"] / seconds,
-            "mfu": flops / seconds / self._setup.launch.peak,
-        }
-
-    def _step(self, documents: list[Document]) -> Json:
-        model, read_loss = self._model, self._model.start_backward(documents)
-        try:
-            try:
-                norm = self._optimizer.step()
-            finally:  # of the two causes, the loss is the one to name
-                if not math.isfinite((loss := read_loss()) or 0):
-                    raise NotFiniteError(f"the loss is {loss}, so nothing more is saved; try a lower rate")
-        except NotFiniteError as error:
-            self._checkpoints.wait()  # all ranks are here, and a save in progress is of a sound step
-            raise NotFiniteError(f"step {model.step}: {error}, with a new --out") from None
-        tokens, rate = sum(map(len, documents)), self._optimizer.lr
-        return {
-            "step": model.step,
-            "loss": loss,
-            "grad_norm": norm,
-            "lr": rate,
-            "tokens": tokens,
-            "targets": model.targets,
-        }
+def _admit_changes(run: Run, record: RunRecord, settings: Json, done: int) -> None:
+    """Check the run's length and its skipped steps against the steps that are ``done``, and record them."""
+    if done > run.steps:
+        raise InputError(f"{run.folder.path} is at step {done}, past the {run.steps} asked for; ask for more")
+    for step in sorted(set(run.options.skip_step or ()) - set(record.skipped_steps)):
+        if not done < step <= run.steps:
+            raise InputError(f"--skip-step is {step}, but {done} of the run's {run.steps} steps are done")
+        record.skipped_steps.append(step)
+    record.take_rates(settings, done)
 
 
-def _expert_metrics(model: Model) -> Json:
-    """A layer's load is its busiest expert's tokens over the mean."""
-    arch, counts = model.folder.architecture, model.expert_tokens
-    if arch.mixture is None:
-        return {}
-    load = [max(layer) * len(layer) / sum(layer) for layer in counts] if counts else None
-    return ({"aux_loss": model.aux_loss} if arch.has_balancing_loss else {}) | {"expert_load": load}
+def _begin(run: Run, record: RunRecord, model: Model, planned_steps: int) -> Metrics:
+    """On rank 0, make the folder ready for the steps after ``model.step``."""
+    folder = run.folder
+    folder.write_record(record)  # This comes first, as it makes the folder a run's.
+    folder.keep_source(model.folder, model.folder.spare_shapes(model.state.shapes))
+    folder.write_record(record)  # Now its copy has a place too.
+    if not model.step == planned_steps == run.steps:
+        for export in (folder.model, folder.adapter):
+            stamp_if_unstamped(export, model.step if model.step == planned_steps else None)
+    return Metrics(folder, model.step, run.setup.reporter.note)
+
+
+def _load_export(model: Model, folder: RunFolder) -> None:
+    """Give the ranks the weights as they were exported. The exact ones are safe in their checkpoint."""
+    exported = replace(model.folder, stored=stored_tensors(folder.model, model.folder.architecture))
+    exported.require_tensors({name: model.state.shapes[name] for name in model.whole.names()})
+    model.load_weights(exported)
+
+
+def _export(run: Run, model: Model, has_trained: bool) -> None:
+    """Write ``adapter/`` and ``model/``, unless they hold this step already and so may have edits."""
+    folder, dtype, note = run.folder, run.options.export_dtype, run.setup.reporter_of(model.mesh).note
+
+    def current_stamp(export: Path) -> Json | None:
+        stamp = (read_stamp(export) or {"step": model.step}) if export.is_dir() else {}
+        stamp = model.mesh.job.gather_objects(stamp)[0]
+        return stamp if stamp.get("step") == model.step and not has_trained else None
+
+    if model.lora and not current_stamp(folder.adapter):
+        model.export_adapter(folder.adapter, replace=True)
+    if (stamp := current_stamp(folder.model)) is None:
+        model.export(folder.model, dtype=dtype, replace=True)
+        note(f"the trained model is in {folder.model}")
+    elif dtype in ("source", stamp.get("dtype")):
+        note(f"the run is finished, so {folder.model} is left as it is")
+    else:
+        raise InputError(
+            f"the run is finished, so {folder.model} is left as it is; for another dtype, run "
+            f"`isoshard export {folder.path} OUT_DIR --export-dtype {dtype}`"
+        )

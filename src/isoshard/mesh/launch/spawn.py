@@ -43,8 +43,8 @@ def take_supervisor() -> "subprocess.Popen[bytes]":
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
-    # Ctrl-C is the caller's to handle, even while PyTorch loads.
-    code = "import signal as s; s.signal(s.SIGINT, s.SIG_IGN); "
+    # Ctrl-C and a closing terminal are the caller's to handle, even while PyTorch loads.
+    code = "import signal as s; s.signal(s.SIGINT, s.SIG_IGN); s.signal(s.SIGHUP, s.SIG_IGN); "
     code += "from isoshard.mesh.launch.supervisor import main; main()"
     command = [sys.executable, "-P", "-c", code, *sys.argv]
     return subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment)

@@ -48,7 +48,7 @@ class Stored:
         with _reading(self.file):
             data = np.memmap(self.file, np.uint8, "c", self.offset, size)
         aligned = data.copy() if self.offset % self.dtype.itemsize else data
-        return torch.from_numpy(aligned).view(self.dtype).view(self.shape)[(*as_slices(region), ...)]
+        return torch.from_numpy(aligned).view(self.dtype).view(self.shape)[as_slices(region)]
 
 
 def stored_tensors(folder: Path, architecture: Architecture) -> dict[str, Stored]:
