@@ -38,7 +38,9 @@ def time_steps(step, job, result: Path) -> None:
 
 def isoshard_step(mesh, folder, options: dict):
     import isoshard
+    from isoshard.mesh.machine import keep_freed_memory
 
+    keep_freed_memory(mesh.device)  # as the command does, also for a single rank
     model = isoshard.Model(folder, mesh, **options)
     optimizer = isoshard.Optimizer(model, lr=LEARNING_RATE)
 

@@ -12,7 +12,7 @@ from isoshard.errors import RunError
 from isoshard.mesh.launch.run import run
 from isoshard.mesh.launch.torchrun import launched_ranks
 from isoshard.mesh.layout import Layout
-from isoshard.mesh.machine import choose_device, cores, has_bf16
+from isoshard.mesh.machine import choose_device, cores, has_bf16, keep_freed_memory
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.cost import document_cost
 from isoshard.model.hf.folder import ModelFolder
@@ -104,6 +104,7 @@ class Launch:
             ) from None
 
     def load_model(self, mesh: Mesh, kind: type[Model] = Model) -> Model:
+        keep_freed_memory(mesh.device)
         options = self.options.values(ModelOptions) | self.prediction.choice.values(Strategy)
         return kind(self.folder, mesh, **options)
 

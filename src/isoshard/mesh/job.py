@@ -13,7 +13,7 @@ from torch.distributed.rendezvous import rendezvous
 from isoshard.errors import RunError
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.calls import Log
-from isoshard.mesh.machine import keep_freed_memory, require_devices
+from isoshard.mesh.machine import require_devices
 from isoshard.mesh.transport import shm_group
 from isoshard.mesh.transport.interface import GroupTransport
 from isoshard.mesh.watchdog import Watch, timeout_seconds
@@ -33,8 +33,6 @@ class Job:
         if size > 1:
             self._axes[tuple(range(size))] = self._axis(tuple(range(size)), dist.group.WORLD)
         self._machines = self.gather_objects(os.environ.get("GROUP_RANK"))
-        if device.type == "cpu":
-            keep_freed_memory()
 
     @classmethod
     def join(cls, device_type: str, fail: Callable[[RunError], None], store: Any | None = None) -> "Job":

@@ -43,9 +43,12 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large blocks to the system: every step would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
+def keep_freed_memory(device: torch.device) -> None:
+    """Stop glibc from returning large blocks to the system, since every step would fault them in again.
+
+    This cannot be undone, so it is only for processes that are ours: a command, and the ranks that we start.
+    """
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

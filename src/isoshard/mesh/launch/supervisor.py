@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from isoshard.errors import PeerLostError, RunError
 from isoshard.mesh.job import Job
-from isoshard.mesh.machine import cores
+from isoshard.mesh.machine import cores, keep_freed_memory
 
 _CAUSE_SECONDS = 2.0  # how long a rank that lost a peer lets the peer's own failure arrive first
 
@@ -83,6 +83,7 @@ def _be_rank(folder: Path, rank: int, ranks: int, device: str) -> None:
         task = pickle.loads((folder / "task").read_bytes())
         store = dist.FileStore(str(folder / "store"), ranks)  # type: ignore[attr-defined]
         job = Job.join(device, end_now, store)
+        keep_freed_memory(job.device)
         result = task(job)
         (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))
         job.leave()

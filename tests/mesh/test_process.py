@@ -1,0 +1,31 @@
+"""What isoshard sets for a whole process, and in which processes."""
+
+import platform
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+glibc_only = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")
+
+
+def output_of(script):
+    return subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], text=True, timeout=200)
+
+
+@glibc_only
+def test_only_our_own_ranks_keep_freed_memory():
+    script = """
+        import os, torch, isoshard
+
+        def keeps_freed_memory(mesh=None):
+            resident = lambda: int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+            before = resident()
+            torch.ones(2**25)
+            return resident() - before > 2**26
+
+        inside = isoshard.run(keeps_freed_memory, "dp=1", device="cpu")
+        print(inside, isoshard.run(keeps_freed_memory, "dp=2", device="cpu"), keeps_freed_memory())
+    """
+    assert output_of(script) == "[False] [True, True] False\n"
