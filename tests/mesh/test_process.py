@@ -29,3 +29,26 @@ def test_only_our_own_ranks_keep_freed_memory():
         print(inside, isoshard.run(keeps_freed_memory, "dp=2", device="cpu"), keeps_freed_memory())
     """
     assert output_of(script) == "[False] [True, True] False\n"
+
+
+@glibc_only
+def test_varying_lengths_do_not_fill_memory_with_kernels():
+    """PyTorch gives the exact GELU to oneDNN on any x86 processor. Unbounded, these shapes take 600 MiB."""
+    script = """
+        import os, torch, isoshard
+
+        def resident_mib():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+
+        def growth(mesh):
+            torch.set_num_threads(1)
+            torch.nn.functional.gelu(torch.ones(1100, 128))
+            before = resident_mib()
+            for tokens in range(1, 1100):
+                torch.nn.functional.gelu(torch.ones(tokens, 128))
+            return resident_mib() - before
+
+        print(*isoshard.run(growth, "dp=1", device="cpu"), *isoshard.run(growth, "dp=2", device="cpu"))
+        assert "LRU_CACHE_CAPACITY" not in os.environ
+    """
+    assert max(map(float, output_of(script).split())) < 150

@@ -20,7 +20,7 @@ from isoshard.cli.flags import with_flags
 from isoshard.cli.tables import bench_tables, plan_tables
 from isoshard.cli.terminal import Terminal
 from isoshard.errors import InputError, PeerLostError, RunError
-from isoshard.mesh.launch.spawn import prestarted_supervisor
+from isoshard.mesh.launch.spawn import preparing_for_ranks
 from isoshard.mesh.launch.torchrun import end_with_torchrun
 from isoshard.options import BenchOptions, ExportOptions, JobOptions, PlanOptions, TrainOptions, default_lr
 
@@ -128,7 +128,7 @@ def main() -> None:
     atexit.register(gc.freeze)  # or the interpreter spends a second collecting PyTorch's modules
     starts_ranks = sys.argv[1:2] in (["train"], ["eval"], ["bench"], ["verify"])
     try:
-        with prestarted_supervisor() if starts_ranks else nullcontext():
+        with preparing_for_ranks() if starts_ranks else nullcontext():
             app(prog_name="isoshard")
     except InputError as error:
         _fail(error, status=2)

@@ -18,7 +18,7 @@ import torch
 
 from isoshard.errors import InputError, RunError
 from isoshard.mesh.job import Job
-from isoshard.mesh.launch.spawn import stop_prestarted, take_supervisor
+from isoshard.mesh.launch.spawn import small_kernel_caches, stop_prestarted, take_supervisor
 from isoshard.mesh.launch.torchrun import end_with_torchrun, launched_ranks
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import choose_device, require_devices
@@ -30,6 +30,7 @@ T = TypeVar("T")
 MAX_LOCAL_RANKS = 256
 
 
+@small_kernel_caches()
 def run(
     main: Callable[..., T], layout: str | Layout, /, *args: Any, device: str | None = None, **kwargs: Any
 ) -> list[T]:

@@ -12,18 +12,35 @@ from isoshard.mesh.launch.torchrun import launched_ranks
 # those pin the slivers that aligning a tensor leaves and so keep freed tensors from being reused.
 _MALLOC_TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.mxfast=0:glibc.malloc.tcache_count=0"
 
+# oneDNN, and PyTorch's wrapper of it, each cache a kernel for each of the last 1,024 shapes. Varying lengths
+# fill both, at half a megabyte a shape. Every layer repeats the same few dozen, so far fewer will do.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+
 _waiting: list["subprocess.Popen[bytes]"] = []
 
 
 @contextmanager
-def prestarted_supervisor() -> Iterator[None]:
-    """Have a supervisor ready for the first job in here, if that can save time."""
-    if launched_ranks() is None and "torch" not in sys.modules:
-        _waiting.append(take_supervisor())
+def small_kernel_caches() -> Iterator[None]:
+    """Bound the caches that oneDNN makes in here, and in processes started here, unless the user has."""
+    added = _KERNEL_CACHES.keys() - os.environ.keys()
+    os.environ.update({name: _KERNEL_CACHES[name] for name in added})
     try:
         yield
     finally:
-        stop_prestarted()
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextmanager
+def preparing_for_ranks() -> Iterator[None]:
+    """Run a command that will start ranks or be one. Its supervisor starts now, if that can save time."""
+    with small_kernel_caches():
+        if launched_ranks() is None and "torch" not in sys.modules:
+            _waiting.append(take_supervisor())
+        try:
+            yield
+        finally:
+            stop_prestarted()
 
 
 def stop_prestarted() -> None:
