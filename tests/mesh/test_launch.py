@@ -1,6 +1,7 @@
 """``isoshard.run``: starting, failing and ending."""
 
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -69,6 +70,28 @@ def fail(mesh, how):
 def test_one_ranks_failure_ends_the_job_with_its_cause(how, error, message):
     with pytest.raises(error, match=message):
         isoshard.run(fail, "tp=3", how, device="cpu")
+
+
+@pytest.mark.parametrize("what", ["its own file", "its result"])
+def test_a_rank_that_cannot_write_files_still_reports_the_cause(tmp_path, what):
+    def main(mesh):
+        if mesh.rank == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+            if what == "its own file":
+                (tmp_path / "file").write_bytes(bytes(100))
+        return bytes(100)
+
+    with pytest.raises(OSError, match=r"(?s)File too large.*Raised on rank 1"):
+        isoshard.run(main, "dp=2", device="cpu")
+
+
+def test_an_error_longer_than_a_pipe_arrives_whole():
+    def main(mesh):
+        raise KeyError("x" * 10**6)
+
+    with pytest.raises(KeyError) as raised:
+        isoshard.run(main, "dp=2", device="cpu")
+    assert raised.value.args == ("x" * 10**6,)
 
 
 @linux_only

@@ -87,24 +87,25 @@ def _run_locally(task: Callable[[Job], T], ranks: int, device: str) -> list[T]:
     with tempfile.TemporaryDirectory(prefix="isoshard-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "task").write_bytes(cloudpickle.dumps(task))
-        with take_supervisor() as supervisor:
-            assert supervisor.stdin is not None
-            with suppress(BrokenPipeError):  # its status says why
-                supervisor.stdin.write(pickle.dumps((folder, ranks, device)))
+        supervisor, channel = take_supervisor()
+        failure = None
+        with supervisor, channel, channel.makefile("rb") as replies:
+            # If the supervisor has died, its status says why.
+            with suppress(ConnectionError, EOFError, pickle.UnpicklingError):
+                channel.sendall(pickle.dumps((folder, ranks, device)))
+                failure = pickle.load(replies)
             status = supervisor.wait()
+        if failure is not None:
+            raise _as_error(*failure)
         if status != 0:
-            raise _failure(folder, status)
+            raise RunError(f"the process that starts the ranks {_describe_exit(status)}")
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
 
 
-def _failure(folder: Path, supervisor_status: int) -> BaseException:
-    if not (folder / "failure").exists():
-        return RunError(f"the process that starts the ranks {_describe_exit(supervisor_status)}")
-    rank, status = map(int, (folder / "failure").read_text().split())
-    report = folder / f"error-{rank}"
-    if not report.exists():
+def _as_error(rank: int, status: int, report: bytes | None) -> BaseException:
+    if report is None:
         return RunError(f"rank {rank} {_describe_exit(status)}")
-    error, trace = pickle.loads(report.read_bytes())
+    error, trace = pickle.loads(report)
     error.add_note(f"\nRaised on rank {rank}:\n{trace}")
     return error
 

@@ -1,6 +1,7 @@
 """Starting a supervisor. This imports no PyTorch, so a command can load its own while the supervisor does."""
 
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ _MALLOC_TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.mxfast=0:glibc.malloc.tc
 # fill both, at half a megabyte a shape. Every layer repeats the same few dozen, so far fewer will do.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
-_waiting: list["subprocess.Popen[bytes]"] = []
+_waiting: list[tuple["subprocess.Popen[bytes]", socket.socket]] = []
 
 
 @contextmanager
@@ -45,12 +46,16 @@ def preparing_for_ranks() -> Iterator[None]:
 
 def stop_prestarted() -> None:
     while _waiting:
-        with _waiting.pop() as unused:
+        unused, channel = _waiting.pop()
+        with unused, channel:
             unused.kill()
 
 
-def take_supervisor() -> "subprocess.Popen[bytes]":
-    """It reads its job from standard input, and ends the job when that closes, that is, when we do."""
+def take_supervisor() -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Return a supervisor and a channel to it, which takes the job there and brings any failure back.
+
+    The supervisor ends the job when the channel closes, as it does when this process ends.
+    """
     if _waiting:
         return _waiting.pop()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -64,4 +69,6 @@ def take_supervisor() -> "subprocess.Popen[bytes]":
     code = "import signal as s; s.signal(s.SIGINT, s.SIG_IGN); s.signal(s.SIGHUP, s.SIG_IGN); "
     code += "from isoshard.mesh.launch.supervisor import main; main()"
     command = [sys.executable, "-P", "-c", code, *sys.argv]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment)
+    channel, its_end = socket.socketpair()
+    with its_end:
+        return subprocess.Popen(command, stdin=its_end.fileno(), env=environment), channel

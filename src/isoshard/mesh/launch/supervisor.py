@@ -2,7 +2,8 @@
 
 It is a fresh interpreter because forking is safe only before OpenMP or CUDA has started, and because
 it spares the caller's script an ``if __name__`` guard. PyTorch is imported once, here, for all ranks.
-The caller and the ranks talk through files in a private folder; see ``launch.py``.
+The task and the results travel as files in a private folder; see ``run.py``. Errors travel through pipes,
+since their cause may be that files cannot be written.
 """
 
 import gc
@@ -15,7 +16,10 @@ import sys
 import threading
 import time
 import traceback
-from multiprocessing.connection import wait
+from collections.abc import Iterable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import cloudpickle
@@ -32,8 +36,10 @@ _CAUSE_SECONDS = 2.0  # how long a rank that lost a peer lets the peer's own fai
 def supervise(folder: Path, ranks: int, device: str) -> int:
     gc.freeze()  # or each full collection in a rank walks, and so copies, all of PyTorch's objects
     fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=_be_rank, args=(folder, rank, ranks, device)) for rank in range(ranks)]
+    processes: list[BaseProcess] = []
     running: dict[int, int] = {}
+    pipes: dict[Connection, int] = {}
+    reports: dict[int, bytes] = {}
 
     def pass_on(*_: object) -> None:
         """So that ranks which save before they stop get the chance."""
@@ -41,20 +47,31 @@ def supervise(folder: Path, ranks: int, device: str) -> int:
             processes[rank].terminate()
 
     try:
-        for rank, process in enumerate(processes):
-            process.start()
+        for rank in range(ranks):
+            reading, writing = fork.Pipe(duplex=False)
+            pipes[reading] = rank
+            with writing:
+                process = fork.Process(target=_be_rank, args=(folder, rank, ranks, device, writing, pipes))
+                process.start()
+            processes.append(process)
             running[process.sentinel] = rank
         signal.signal(signal.SIGTERM, pass_on)
         while running:
-            ready = wait([*running, sys.stdin.fileno()])
+            ready = wait([*running, *pipes, sys.stdin.fileno()])
             if sys.stdin.fileno() in ready:
                 shutil.rmtree(folder, ignore_errors=True)
                 return 1
-            rank = running.pop(min(running.keys() & set(ready)))
-            processes[rank].join()
-            if processes[rank].exitcode != 0 or not (folder / f"result-{rank}").exists():
-                (folder / "failure").write_text(f"{rank} {processes[rank].exitcode}")
-                return 1
+            for pipe in pipes.keys() & set(ready):
+                with suppress(EOFError, OSError):  # The rank ended without a whole report.
+                    reports[pipes[pipe]] = pipe.recv_bytes()
+                del pipes[pipe]
+            for sentinel in sorted(running.keys() & set(ready)):
+                rank = running.pop(sentinel)
+                processes[rank].join()
+                if processes[rank].exitcode != 0 or not (folder / f"result-{rank}").exists():
+                    with open(sys.stdin.fileno(), "wb", closefd=False) as caller:
+                        pickle.dump((rank, processes[rank].exitcode, reports.get(rank)), caller)
+                    return 1
         return 0
     finally:
         for rank in running.values():
@@ -63,7 +80,12 @@ def supervise(folder: Path, ranks: int, device: str) -> int:
             processes[rank].join()
 
 
-def _be_rank(folder: Path, rank: int, ranks: int, device: str) -> None:
+def _be_rank(
+    folder: Path, rank: int, ranks: int, device: str, errors: Connection, inherited: Iterable[Connection]
+) -> None:
+    for pipe in inherited:
+        pipe.close()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # The caller's channel must close with the supervisor.
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     os.environ.update(
         RANK=str(rank),
@@ -76,7 +98,7 @@ def _be_rank(folder: Path, rank: int, ranks: int, device: str) -> None:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores()) // ranks))
 
     def end_now(error: RunError) -> None:
-        (folder / f"error-{rank}").write_bytes(_report(error))
+        errors.send_bytes(_report(error))
         os._exit(1)
 
     try:
@@ -88,7 +110,7 @@ def _be_rank(folder: Path, rank: int, ranks: int, device: str) -> None:
         (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))
         job.leave()
     except Exception as error:
-        (folder / f"error-{rank}").write_bytes(_report(error))
+        errors.send_bytes(_report(error))
         if isinstance(error, PeerLostError):
             time.sleep(_CAUSE_SECONDS)
         sys.exit(1)
