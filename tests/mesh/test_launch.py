@@ -114,6 +114,32 @@ isoshard.run(main, "dp=2", device="cpu")
         assert not status.exists() or "zombie" in status.read_text()
 
 
+@pytest.mark.parametrize("is_handled", [True, False])
+def test_a_hang_up_is_the_callers_to_handle(tmp_path, is_handled):
+    """If it survives, its ranks go on and can save. If it does not, they end with it."""
+    script = f"""
+import os, pathlib, signal, time, isoshard
+asked = pathlib.Path({str(tmp_path / "asked")!r})
+if {is_handled}:
+    signal.signal(signal.SIGHUP, lambda *_: asked.touch())
+else:
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+def main(mesh):
+    os.write(1, b"ready\\n")
+    while not asked.exists():
+        time.sleep(0.05)
+    return "saved"
+print(*isoshard.run(main, "dp=2", device="cpu"))
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, start_new_session=True
+    ) as job:
+        assert [job.stdout.readline() for _ in range(2)] == [b"ready\n"] * 2
+        os.killpg(job.pid, signal.SIGHUP)
+        assert job.communicate(timeout=60)[0] == b"saved saved\n" * is_handled
+    assert job.returncode == (0 if is_handled else -signal.SIGHUP)
+
+
 @linux_only
 def test_a_local_job_opens_no_network_socket_and_names_no_shared_memory():
     def main(mesh):

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from isoshard.errors import InputError, RunError
@@ -31,6 +32,12 @@ def timeout_seconds() -> float:
     except ValueError:
         pass
     raise InputError(f"ISOSHARD_TIMEOUT is {text!r}, but must be a number of seconds from above 0 to 1e6")
+
+
+def say(text: object) -> None:
+    """Print a line on standard error, unless that has gone with the terminal or the launcher."""
+    with suppress(OSError):
+        print(f"isoshard: {text}", file=sys.stderr, flush=True)
 
 
 class Watch:
@@ -71,7 +78,7 @@ class Watch:
                     )
                 if waited >= self._timeout / 10 and not has_warned and _speaks(self._rank, states):
                     has_warned = True
-                    print(f"isoshard: {_delay(self._rank, states, waited)}", file=sys.stderr, flush=True)
+                    say(_delay(self._rank, states, waited))
             except RuntimeError:  # the store has gone with a rank, and the transport will say so
                 return
 

@@ -5,7 +5,6 @@ import gc
 import os
 import pickle
 import signal
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +22,7 @@ from isoshard.mesh.launch.torchrun import end_with_torchrun, launched_ranks
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import choose_device, require_devices
 from isoshard.mesh.mesh import Mesh
-from isoshard.mesh.watchdog import timeout_seconds
+from isoshard.mesh.watchdog import say, timeout_seconds
 
 T = TypeVar("T")
 
@@ -70,8 +69,7 @@ def _joined(device: str) -> Job:
 
 
 def _end_now(error: RunError) -> None:
-    with suppress(OSError):  # standard error may have gone with the launcher
-        print(f"isoshard: {error}", file=sys.stderr, flush=True)
+    say(error)
     os._exit(1)
 
 
