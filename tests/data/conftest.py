@@ -3,8 +3,11 @@
 import shutil
 
 import pytest
-from oracle import make_model
-from tokenizer import VOCABULARY, add_tokenizer
+from data_rows import prompts_and_targets, write_rows
+from oracle import edit_config, make_model
+from tokenizer import CALLS, VOCABULARY, add_tokenizer
+
+from isoshard import load_data
 
 
 @pytest.fixture(scope="module")
@@ -17,3 +20,16 @@ def model(original, tmp_path):
     folder = shutil.copytree(original, tmp_path / "model")
     add_tokenizer(folder)
     return folder
+
+
+@pytest.fixture
+def load(model):
+    """``load(*rows, template=...)`` gives the rows' data set, and each reply's prompt and targets as text."""
+
+    def run(*rows, template=CALLS, seq_len=None, **options):
+        tokenizer = add_tokenizer(model, template, **options)
+        edit_config(model, vocab_size=len(tokenizer), max_position_embeddings=100_000)
+        data = load_data(write_rows(model, *rows), model, seq_len=seq_len)
+        return data, prompts_and_targets(data, tokenizer)
+
+    return run

@@ -2,15 +2,18 @@
 
 import gzip
 import json
+import pickle
 from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from data_rows import chat, contents, write_rows
+from data_rows import call, chat, contents, user, write_rows
 
 from isoshard import InputError, load_data
+from isoshard.data.cache import prepare
 from isoshard.data.formats import rows as readers
+from isoshard.model.hf.folder import ModelFolder
 
 
 def test_every_format_gives_the_same_documents(model):
@@ -175,3 +178,66 @@ def test_a_broken_file_is_named_with_its_line(model, name, data, message):
     ):
         load_data(model.parent / name, model)
     assert str(raised.value).count(name) == 1
+
+
+def test_parquet_gives_a_call_only_its_own_arguments(load, model):
+    rows = [
+        {"messages": [user("Tide?"), call()]},
+        {"messages": [user("Boat?"), call("boat", {"pier": 2})]},
+    ]
+    assert load(*rows)[0].targets == 41
+    for row, name in zip(rows, ("port", "pier"), strict=True):
+        row["tools"] = [{"name": "f", "parameters": {"properties": {name: {"type": "string"}}}}]
+    rows.append({"input_ids": [4, 5, 6, 7], "completion_mask": [0, 1, 0, 1], "seq_lengths": [2, 2]})
+    columns = {name: [row.get(name) for row in rows] for row in rows for name in row}
+    pyarrow.parquet.write_table(pyarrow.table(columns), model.parent / "table.parquet")
+    assert load_data(model.parent / "table.parquet", model).digest == load(*rows)[0].digest
+
+
+@pytest.mark.parametrize(
+    ("names", "train", "held_out"),
+    [
+        (["test-00000-of-00001", "train-00000-of-00002", "train-00001-of-00002"], [1, 2], [0]),
+        (["en/test/0", "en/train/0", "en/validation/0"], [1], [2]),
+        (["extra", "test_sft", "train_sft"], [0, 2], [1]),
+        (["data", "test"], [0], [1]),
+        (["contest", "test-pilots", "trains"], [0, 1, 2], [0, 1, 2]),
+        (["train"], [0], "only a train split"),
+        (["dev", "test"], "only a test and a validation split", [0]),
+    ],
+)
+def test_a_folder_stands_for_one_split(model, names, train, held_out):
+    folder = model.parent / "data"
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(model, {"input_ids": [number, 9]}, name=f"data/{name}.jsonl")
+    for split, expected in (("train", train), ("held-out", held_out)):
+        if isinstance(expected, str):
+            with pytest.raises(InputError, match=expected):
+                prepare([folder], ModelFolder.open(model), None, split)
+            continue
+        data = prepare([folder], ModelFolder.open(model), None, split)
+        assert [document.ids[0] for document in data] == expected
+        skipped = [str(folder / f"{name}.jsonl") for at, name in enumerate(names) if at not in expected]
+        assert data.notes() == [
+            f"{len(skipped)} files of other splits were skipped: {', '.join(skipped)}"
+        ] * bool(skipped)
+
+
+def test_a_document_knows_its_file_and_line(model):
+    first = model.parent / "a.jsonl"
+    first.write_text(
+        '\n{"input_ids": [1, 2, 3, 4], "seq_lengths": [2, 2]}\n{"input_ids": []}\n{"text": "abcde"}'
+    )
+    second = model.parent / "b.json"
+    second.write_text('[\n{"input_ids": [1, 2]},\n\n{"input_ids": [1, 2, 3, 4, 5]}]')
+    data = pickle.loads(pickle.dumps(load_data([first, second], model, seq_len=4)))
+    assert [data.place(index) for index in range(len(data))] == [
+        *[f"{first}, line 2"] * 2,
+        *[f"{first}, line 4"] * 2,
+        f"{second}, row 1, line 2",
+        f"{second}, row 2, line 4",
+    ]
+    assert data.notes()[0] == "1 rows lost their end to --seq-len 4"
+    renamed = first.rename(model.parent / "c.jsonl")
+    assert load_data([renamed, second], model, seq_len=4).place(0) == f"{renamed}, line 2"

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from data_rows import reply, user
 from jinja2 import TemplateError
 from tokenizer import make_tokenizer, target_runs
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -22,14 +23,6 @@ FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
 SOURCES = {file.stem: file.read_text() for file in sorted(FOLDER.glob("*.jinja"))}
 TAG = re.compile(r"<[|｜][^<>\s'\"]+>|<[\w/]+\|?>|\[/?[A-Z_]{4,}\]")  # noqa: RUF001 (DeepSeek's bar)
 NOT_SPECIAL = re.compile(r"</?(think|tool_call|tool_response|tools|function\w*|parameter\w*|arg_\w+)>")
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def reply(text, **fields):
-    return {"role": "assistant", "content": text, **fields}
 
 
 def call(name, port):

@@ -1,6 +1,8 @@
 """Documents to steps."""
 
-from data_rows import write_rows
+from collections import Counter
+
+from data_rows import chat, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,3 +43,24 @@ def test_a_plan_balances_work_and_not_counts(original):
     folder = ModelFolder.open(original)
     plan = plan_step(to_examples(documents, folder, None), folder.architecture, 2, 1000)
     assert [len(replica[0]) for replica in plan] == [1, 12]
+
+
+def test_a_rows_documents_stay_in_one_step(load):
+    rows = [{"input_ids": [n] * 2 * n, "seq_lengths": [2] * n} for n in (1, 4, 2, 3, 7)]
+    data, _ = load(*rows)
+    assert [[document.ids[0] for document in step] for step in data.steps(10)] == [
+        [1, 4, 4, 4, 4],
+        [2, 2, 3, 3, 3],
+        [7] * 7,
+    ]
+    for seed in range(5):
+        steps = [Counter(document.ids[0] for document in step) for step in data.steps(10, seed=seed)]
+        assert sorted(pair for step in steps for pair in step.items()) == [(n, n) for n in (1, 2, 3, 4, 7)]
+    assert data.digest != load(*({"input_ids": document.ids.tolist()} for document in data))[0].digest
+
+
+def test_ordinary_data_keeps_the_digest_and_the_order_that_stored_runs_have(model):
+    rows = [chat("q", "a", "r", "b", "s"), chat("q", " a\n"), {"text": "abc" * 20}, {"input_ids": [4, 5, 6]}]
+    data = load_data(write_rows(model, *rows, {"prompt": "p ", "completion": "c"}), model, seq_len=50)
+    assert data.digest == "07419d81eb9d4a7e52d5e25b0bd0de7a3a59bf5c85a0563963d7072c2b2638ea"
+    assert [step.tolist() for step in data.step_indices(60, 1, 3)] == [[1, 3], [0], [2, 5, 4]]

@@ -3,7 +3,7 @@
 import json
 from itertools import groupby
 
-from tokenizer import TURNS, add_tokenizer
+from tokenizer import TURNS, add_tokenizer, target_runs
 
 from isoshard import load_data
 
@@ -30,3 +30,30 @@ def text_and_targets(model, row, template=TURNS):
 
 def contents(dataset):
     return [(document.ids.tolist(), document.labels.tolist()) for document in dataset]
+
+
+def prompts_and_targets(data, tokenizer):
+    """Returns each run of targets as text, with all that its document has before it."""
+    return [
+        (tokenizer.decode(document.ids[:start]), tokenizer.decode(document.ids[start:stop]))
+        for document in data
+        for start, stop in target_runs(document)
+    ]
+
+
+def call(name="tide", arguments=None, **fields):
+    function = {"name": name, "arguments": arguments or {"port": "Orvane"}}
+    return {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"type": "function", "function": function}],
+        **fields,
+    }
+
+
+def user(text, **fields):
+    return {"role": "user", "content": text, **fields}
+
+
+def reply(text, **fields):
+    return {"role": "assistant", "content": text, **fields}

@@ -55,3 +55,18 @@ def target_runs(document):
     """Returns the start and the end of each run of targets."""
     is_target = np.concatenate([[False, False], document.labels[1:] != -100, [False]])
     return np.flatnonzero(np.diff(is_target)).reshape(-1, 2).tolist()
+
+
+def simple_template(turn="{{ m.content }}", end="<end>", prefill="", before=""):
+    """Returns a template of simple turns, in which any of the parts can be replaced."""
+    return (
+        before + "{% for m in messages %}<turn>{{ m.role }}:" + turn + end + "{% endfor %}"
+        "{% if add_generation_prompt %}<turn>assistant:" + prefill + "{% endif %}"
+    )
+
+
+CALLS = simple_template(
+    "{{ m.content }}{% for c in m.tool_calls or [] %}@{{ c.function.name }}"
+    "{{ c.function.arguments | tojson }}{% endfor %}",
+    before="{% for t in tools or [] %}{{ t | tojson }}{% endfor %}",
+)

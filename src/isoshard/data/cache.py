@@ -28,10 +28,20 @@ _TOTALS_FILE = "totals.json"
 Source = str | os.PathLike[str]
 
 
-def load_data(files: Source | Sequence[Source], model: Source, *, seq_len: int | None = None) -> Dataset:
-    """Returns the documents in ``files``, as ``model`` tokenises them. Call it before ``run``."""
+def load_data(
+    files: Source | Sequence[Source],
+    model: Source,
+    *,
+    seq_len: int | None = None,
+    chat_template: Source | None = None,
+) -> Dataset:
+    """Returns the documents in ``files``, as ``model`` tokenises them. Call it before ``run``.
+
+    ``chat_template`` is a Jinja file or another model, whose template takes the place of the model's own.
+    """
     paths = [files] if isinstance(files, str | os.PathLike) else files
-    return prepare([Path(path) for path in paths], ModelFolder.open(model, with_weights=False), seq_len)
+    folder = ModelFolder.open(model, with_weights=False).with_chat_template(chat_template)
+    return prepare([Path(path) for path in paths], folder, seq_len)
 
 
 def prepare(
@@ -82,13 +92,22 @@ def _facts(model: ModelFolder) -> ModelFacts:
         arch.causal,
         bool(arch.token_types),
         model.mask_tokens,
+        model.chat_templates,
     )
 
 
 def _key(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> str:
     data = [(file_kind(path), _digest(path)) for path in paths]
     tokenizer = [(file.name, _digest(file)) for file in model.description_files()]
-    key = _FORMAT, version("transformers"), version("tokenizers"), data, tokenizer, seq_len
+    key = (
+        _FORMAT,
+        version("transformers"),
+        version("tokenizers"),
+        data,
+        tokenizer,
+        model.chat_templates,
+        seq_len,
+    )
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from isoshard.model.hf.chat_template import ChatTemplates
 from isoshard.model.hf.tokenizer import MaskTokens
 
 
@@ -13,3 +14,4 @@ class ModelFacts(NamedTuple):
     causal: bool
     has_token_types: bool
     mask_tokens: MaskTokens | None
+    chat_templates: ChatTemplates | None  # These take the place of the tokenizer's own.

@@ -14,9 +14,8 @@ from isoshard.data.documents import IGNORED, Document
 from isoshard.data.formats.chat import Span, Transcriber, Transcript
 from isoshard.data.formats.dialects import string
 from isoshard.data.formats.messages import Chat
-from isoshard.data.formats.rows import MAX_ROW_CHARACTERS
+from isoshard.data.formats.rows import require_row_length
 from isoshard.data.formats.template import ChatTemplate, any_of
-from isoshard.errors import InputError
 
 _NONCHARACTER = "\ufdd0"  # Unicode keeps it for a program's own use.
 _PROMPT_END_CHARACTERS, _PROMPT_END_TOKENS = 48, 3
@@ -52,10 +51,7 @@ class ChatEncoder:
         transcripts, characters = [], 0
         for transcript in self._transcriber.transcripts(Chat(messages, chat.learnt, chat.arguments | tools)):
             characters += len(string(transcript.text, "the chat"))
-            if characters > MAX_ROW_CHARACTERS:
-                raise InputError(
-                    f"the row renders to more than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
-                )
+            require_row_length(characters)
             transcripts.append(transcript)
         return RenderedChat(self, transcripts[::-1])
 

@@ -11,11 +11,12 @@ from isoshard.data.formats.chat_tokens import ChatEncoder, RenderedChat, labelle
 from isoshard.data.formats.dialects import Fields, present, string, to_chat
 from isoshard.data.formats.fields import KINDS, kind_of, require_no_pair, require_nothing_unused
 from isoshard.data.formats.messages import Chat
-from isoshard.data.formats.rows import LongText
+from isoshard.data.formats.rows import LongText, require_row_length
 from isoshard.data.formats.text_chunks import TextChunk, text_chunks
 from isoshard.data.formats.token_rows import token_documents
 from isoshard.data.model_facts import ModelFacts
 from isoshard.errors import InputError
+from isoshard.model.hf.chat_template import require_tokens
 from isoshard.model.hf.tokenizer import load_tokenizer
 
 
@@ -57,7 +58,9 @@ class Encoder:
             return text_chunks([fields[kind]], self._plain_ids)
         if not self._model.causal:
             raise InputError(f"a masked language model cannot learn from {kind}; give text or input_ids")
-        return [self._dialogue(fields, kind)]
+        part = self._dialogue(fields, kind)
+        require_row_length(size_of(part))
+        return [part]
 
     def encode(self, parts: Sequence[Part]) -> Iterator[Iterable[Document]]:
         """Yields each part's documents. The tokenizer spreads all the texts over the cores."""
@@ -84,7 +87,8 @@ class Encoder:
         return sorted({token for encoder in self._chat_encoders.values() for token in encoder.end_tokens})
 
     def _dialogue(self, fields: Fields, kind: str) -> Completion | RenderedChat:
-        if kind == "completion" and not any(isinstance(fields.get(name), list) for name in ("prompt", kind)):
+        has_lists = any(isinstance(fields.get(name), list) for name in ("prompt", "completion"))
+        if kind == "completion" and not (has_lists or self._model.chat_templates):
             prompt, completion = (string(fields.get(name), name) for name in ("prompt", kind))
             require_nothing_unused(fields, kind, [prompt, completion], is_chat=False)
             return Completion(prompt + completion, len(prompt))
@@ -115,6 +119,8 @@ class Encoder:
             ) from None
         if source not in self._chat_encoders:
             self._chat_encoders[source] = ChatEncoder(self._tokenizer, source)
+            if self._model.chat_templates:
+                require_tokens(self._chat_encoders[source].template.unknown_tokens())
         return self._chat_encoders[source]
 
     def _chunk(self, chunk: TextChunk, encoding: Encoding) -> Document:
@@ -160,7 +166,9 @@ class Encoder:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return load_tokenizer(self._model.tokenizer_folder)
+        tokenizer = load_tokenizer(self._model.tokenizer_folder)
+        tokenizer.chat_template = self._model.chat_templates or tokenizer.chat_template
+        return tokenizer
 
 
 def _texts(part: Part) -> list[str]:

@@ -1,5 +1,6 @@
 """A chat in the form that templates take, and what its replies say."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ def missing_part(reply: Message, text: str) -> str | None:
 
 def _shows(text: str, part: str) -> bool:
     """A template may escape quotes and line breaks, so the words in their order are enough."""
-    if part in text:
+    if part in text or json.dumps(part)[1:-1] in text:
         return True
     at = 0
     for word in _WORD.findall(part):

@@ -40,6 +40,11 @@ def require_readable(file: Path) -> None:
         raise InputError(f"{file} is not a regular file, and data is read more than once")
 
 
+def require_row_length(characters: int) -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise InputError(_TOO_LONG)
+
+
 def file_kind(path: Path) -> str:
     return "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :]).lower()
 

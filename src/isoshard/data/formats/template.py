@@ -25,6 +25,7 @@ MARKER = uuid.uuid4().hex  # It stands for a text, and no row holds it.
 
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _DATE = date(2024, 7, 26)
+_TAG = re.compile(r"<[^<>\s]+>")
 _INLINE_REASONING = re.compile(rf"\s*{THINK_OPEN}(.*?){THINK_CLOSE}(.*)", re.DOTALL)
 
 _QUESTION = {"role": "user", "content": f"{MARKER}q"}
@@ -114,6 +115,17 @@ class ChatTemplate:
             else text
         )
 
+    def unknown_tokens(self) -> list[str]:
+        """Returns the tags of a chat that the tokenizer lacks, if one of them is what should stop the model.
+
+        Other tags may be meant as plain text, as Zephyr's "<|user|>" is.
+        """
+        if self._added.search(self.closing) or not _TAG.search(self.closing):
+            return []
+        return sorted(
+            {tag for tag in _TAG.findall(self._two_turns + self.closing) if not self._added.match(tag)}
+        )
+
     @cached_property
     def earlier_closing(self) -> str:
         """Returns what ends a reply that other messages follow, or "" if the model must not stop there."""
@@ -153,7 +165,11 @@ class ChatTemplate:
             return with_function(
                 call, arguments=decoded(arguments or {}, f"the arguments in message {number}")
             )
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        text = (
+            arguments
+            if isinstance(arguments, str)
+            else json.dumps(arguments, ensure_ascii=False, default=str)
+        )
         return with_function(call, arguments=text)
 
     @cached_property

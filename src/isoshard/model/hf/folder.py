@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -15,20 +15,18 @@ from torch import Tensor
 
 from isoshard.errors import InputError
 from isoshard.model.architecture import Architecture
+from isoshard.model.hf.chat_template import ChatTemplates, read_chat_templates, write_chat_templates
 from isoshard.model.hf.config import read_config
 from isoshard.model.hf.hub import download
 from isoshard.model.hf.stored import WEIGHTS_INDEX, Stored, has_weights, stored_tensors
-from isoshard.model.hf.tokenizer import MaskTokens, read_mask_tokens
+from isoshard.model.hf.tokenizer import TOKENIZER_FILES, MaskTokens, read_mask_tokens
 from isoshard.parallel.weights import Region
 
 _SAMPLES, _SAMPLE_BYTES = 1024, 1 << 16
 _HASHING_THREADS = 4
 
 # These files describe a model besides its weights, and so go into its export.
-_DESCRIPTION = (
-    *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
-)
+_DESCRIPTION = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class ModelFolder:
     stored: Mapping[str, Stored] | None
     mask_tokens: MaskTokens | None  # A masked language model has them, if its tokenizer does.
     commit: str | None = None  # A model from the hub has one.
+    chat_templates: ChatTemplates | None = None  # These take the place of the folder's own.
 
     @classmethod
     def open(
@@ -57,6 +56,12 @@ class ModelFolder:
             download(name, commit, ["model*.safetensors", WEIGHTS_INDEX], not has_weights(path))
         stored = stored_tensors(path, architecture) if with_weights else None
         return cls(name, path, architecture, dtype, stored, mask_tokens, commit)
+
+    def with_chat_template(self, source: str | PathLike[str] | None) -> "ModelFolder":
+        """Return this model with the chat template of ``source``, a Jinja file or another model."""
+        return (
+            self if source is None else replace(self, chat_templates=read_chat_templates(source, self.path))
+        )
 
     def read(self, name: str, region: Region) -> Tensor:
         """Read part of a stored tensor. A matrix is ``[outputs, inputs]``, however the file has it."""
@@ -111,6 +116,8 @@ class ModelFolder:
             copy = folder / file.relative_to(self.path)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
+        if self.chat_templates:
+            write_chat_templates(self.chat_templates, folder)
 
     def description_files(self) -> list[Path]:
         return sorted(file for pattern in _DESCRIPTION for file in self.path.glob(pattern) if file.is_file())

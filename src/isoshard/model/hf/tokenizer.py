@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 
 from isoshard.errors import InputError
 
+TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tekken.json"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+
 
 class MaskTokens(NamedTuple):
     """Masking a text needs these ids of its tokenizer."""
