@@ -1,5 +1,7 @@
 """A chat template that takes the place of the model's own."""
 
+import json
+
 import pytest
 from data_rows import call, chat, prompts_and_targets, user, write_rows
 from tokenizer import BRACKETS, CALLS, TURNS, add_tokenizer, make_tokenizer, simple_template
@@ -71,3 +73,18 @@ def test_a_source_without_a_template_is_refused(model, tmp_path):
     ):
         with pytest.raises(InputError, match=f"--chat-template .*{name}.*{cause}"):
             load_data(write_rows(model, chat("q", "a")), model, chat_template=tmp_path / name)
+
+
+def test_it_reaches_a_runs_tokens_its_record_and_its_exports(model, tmp_path, cli):
+    rows, run = write_rows(model, {"messages": [user("q"), call()]}), tmp_path / "run"
+    command = ("train", model, rows, "--out", run, "--layout", "dp=1", "--device", "cpu", "--lora-rank", 1)
+    assert "--chat-template" in cli(*command)[2]
+    (file := tmp_path / "calls.jinja").write_text(CALLS)
+    assert cli(*command, "--chat-template", file)[0] == 0
+    assert json.loads((run / "run.json").read_text())["settings"]["chat template"] == {"default": CALLS}
+    file.write_text(CALLS + "{# The tokens are the same. #}")
+    assert "the chat template differs" in cli(*command, "--chat-template", file)[2]
+    file.unlink()
+    assert cli("export", run, tmp_path / "again")[0] == 0
+    for export in (run / "model", tmp_path / "again"):
+        assert AutoTokenizer.from_pretrained(export).chat_template == CALLS

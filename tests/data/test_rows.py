@@ -116,6 +116,7 @@ def test_a_packed_row_is_several_documents(load, fields, documents):
     [
         ({"messages": HI, "label": False}, '"label": false'),
         ({"prompt": "p", "completion": "c", "label": False}, '"label": false'),
+        ({"prompt": "p", "completion": "c", "label": 0}, '"label": false'),
         ({"prompt": "p", "chosen": "a", "rejected": "b"}, "chosen and rejected"),
         ({"messages": [*HI, user("q")], "chosen": "a", "rejected": "b"}, "chosen and rejected"),
         ({"prompt": "p", "completion": "c", "system": "Be brief."}, "system beside completion"),

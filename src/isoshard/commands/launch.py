@@ -33,6 +33,7 @@ def open_model(model: str, options: JobOptions, commit: str | None = None) -> Mo
     choose_device(options.device)
     layout = None if options.layout == "auto" else Layout.parse(options.layout)
     folder = ModelFolder.open(model, with_weights=options.init == "stored", commit=commit)
+    folder = folder.with_chat_template(options.chat_template)
     if layout is not None:
         require_layout(layout, folder.architecture, options.interleave)
     return folder

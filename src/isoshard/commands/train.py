@@ -34,7 +34,13 @@ def train(model: str, files: list[Path], job: JobOptions, options: TrainOptions,
     folder.require_same_run(settings)
     commit = record.commit if record and record.model == model else None
     setup = Setup.prepare(model, files, job, reporter, held_out=options.eval_data, commit=commit)
-    settings |= {"model": setup.launch.folder.fingerprint(), "data": setup.data.digest}
+    source = setup.launch.folder
+    # The template is recorded by its text, so that its file may move.
+    settings |= {
+        "model": source.fingerprint(),
+        "chat template": source.chat_templates,
+        "data": setup.data.digest,
+    }
     folder.require_same_run(settings)
 
     seed = job.seed if options.shuffle else None

@@ -31,10 +31,10 @@ def kind_of(fields: Fields) -> str:
     if kind == "text":  # Labels, weights and images beside a corpus describe it, and do not change it.
         return kind
     for name in _VERDICTS:
-        if fields.get(name) is False:
+        if fields.get(name) in (False, "false", "False"):  # A 0 counts too, as it does for TRL.
             raise InputError(
                 f'the row has "{name}": false, which marks a reply to avoid, but it would be learnt; '
-                f"keep only the rows whose {name} is true"
+                f"keep only the rows whose {name} is true, or remove the field if it means something else"
             )
     for name in _WEIGHTS:
         if isinstance(fields.get(name), int | float) and fields[name] != 1:
