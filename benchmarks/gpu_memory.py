@@ -66,7 +66,7 @@ def fullest_ranks(layout: Layout) -> set[int]:
 
 def shortened(work: Workload, choice: Choice) -> Workload:
     """More micro-batches than a pipeline holds at once, and one besides, would only take longer."""
-    case = Case(work, choice)
+    case = Case(work, choice, is_gpu=True)
     enough = (choice.layout.pp + 1) * case.micro_documents * case.replicas
     return replace(work, documents=min(work.documents, enough))
 

@@ -50,15 +50,16 @@ def _time(arch, packings: list[list[int]], is_tuned: bool, device: str):
 
 def _seconds(arch, lengths: list[int], ranks: int, rank: int, device: str, kernels) -> float:
     """By the host's clock, so that a rank which cannot keep its device busy shows as slow."""
+    attention = arch.layers[0].residuals[0].branch
     ring, window_size = (
         Ring(lone_mesh(Layout(cp=ranks), device, rank, fills=False).ring, kernels),
-        arch.window_sizes[0],
+        attention.window_size,
     )
     ring_spans = place(dict(enumerate(lengths)), ranks, [window_size])
-    heads = Heads(0, (arch.heads // arch.kv_heads,) * arch.kv_heads)
+    heads = Heads(0, (attention.heads // attention.kv_heads,) * attention.kv_heads)
     grad, *inputs = (
-        torch.randn(len(ring_spans[rank]), count, arch.head_size, dtype=torch.bfloat16, device=device)
-        for count in (arch.heads, arch.heads, arch.kv_heads, arch.kv_heads)
+        torch.randn(len(ring_spans[rank]), count, attention.head_size, dtype=torch.bfloat16, device=device)
+        for count in (attention.heads, attention.heads, attention.kv_heads, attention.kv_heads)
     )
     q, k, v = (x.requires_grad_() for x in inputs)
 

@@ -15,7 +15,6 @@ from train_worker import LEARNING_RATE, isoshard_step, parse_contender, timed
 
 import isoshard
 from isoshard.mesh.machine import peak_memory_mib
-from isoshard.model.cost import model_flops
 
 OURS, PEER, COMPILED = "isoshard dp=1", "one process", ", compiled by layer"
 CHECKPOINTED = (f"{PEER}, checkpointed", f"{PEER}, checkpointed{COMPILED}")
@@ -108,7 +107,7 @@ def compare(part: str, runner) -> None:
 def _rows(runner, workload: Workload, steps: list[list[int]]):
     shape, peers = shape_at(runner.scale, workload.shape), {}
     arch, counted = opened(shape).architecture, steps[workload.warmup :]
-    flops = [sum(model_flops(arch, length, length - 1) for length in step) for step in counted]
+    flops = [sum(arch.traits.cost.model_flops(length, length - 1) for length in step) for step in counted]
     for contender in filter(runner.wants, (*workload.peers, *workload.ours)):
         is_peer, options = contender in workload.peers, {"lora_rank": workload.lora_rank}
         name, target = contender.replace(PEER, "Transformers"), "" if is_peer else workload.target

@@ -11,7 +11,6 @@ from harness import run_python
 import isoshard
 from isoshard.kernels.gemm.matmul import matmul
 from isoshard.kernels.precision import PRECISIONS
-from isoshard.model.cost import model_flops
 from isoshard.model.hf.folder import ModelFolder
 
 SIDES, REPEATS = (512, 768, 1024, 1536), 20
@@ -20,7 +19,7 @@ SIDES, REPEATS = (512, 768, 1024, 1536), 20
 def most_tokens_a_second(job: dict) -> float:
     arch = ModelFolder.open(job["model"], with_weights=False).architecture
     documents = [isoshard.Document(*document) for step in job["steps"] for document in step]
-    flops = sum(model_flops(arch, len(document.ids), document.targets) for document in documents)
+    flops = sum(arch.traits.cost.model_flops(len(document.ids), document.targets) for document in documents)
     rate = json.loads(run_python(__file__, job["precision"]))
     return rate * sum(len(document.ids) for document in documents) / flops
 

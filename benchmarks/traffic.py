@@ -3,7 +3,9 @@
 import argparse
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from harness import table
 
@@ -44,12 +46,14 @@ def _mean_sent(folder: str, text: str, tokens: int) -> float:
     """With sizes that divide, all ranks send as much, so the first stands for them."""
     from lone import lone_mesh
 
-    from isoshard.commands.synthetic import LayersAlone, random_documents
+    from isoshard.commands.synthetic import layers_alone, random_documents
+    from isoshard.engine.model import Model
     from isoshard.mesh.layout import Layout
 
     mesh = lone_mesh(Layout.parse(text), "meta", fills=False)
-    model = LayersAlone(folder, mesh, precision="bf16", init="random", micro_tokens=tokens)
-    (batch,) = model._micro_batches(random_documents(model.folder.architecture, tokens // 512, 512, 0), 0)
+    arch = layers_alone(folder.architecture)
+    model = Model(replace(folder, architecture=arch), mesh, precision="bf16", micro_tokens=tokens)
     before = mesh.job.log.sent
-    model._pipeline.train([batch], 1.0)
+    with mock.patch.object(Model, "_total"):
+        model.start_backward(random_documents(arch, tokens // 512, 512, 0))
     return mesh.job.log.sent - before

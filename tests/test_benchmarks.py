@@ -31,7 +31,7 @@ def test_a_gpus_memory_is_predicted_within_a_tenth(monkeypatch, layout, layers, 
     choice = Choice(layout=Layout.parse(layout), micro_tokens=8192, recompute=recompute)
     work = shortened(Workload(folder.architecture, documents, 8192, "bf16"), choice)
     peaks = [next(peak_bytes(folder, work, choice, rank, "meta")) for rank in fullest_ranks(choice.layout)]
-    assert sum(memory_parts(Case(work, choice), True).values()) == pytest.approx(max(peaks), rel=0.1)
+    assert sum(memory_parts(Case(work, choice, True)).values()) == pytest.approx(max(peaks), rel=0.1)
 
 
 def test_the_gpus_benchmark_runs_on_a_cpu():

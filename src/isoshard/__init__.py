@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from isoshard.data.cache import load_data
     from isoshard.data.documents import Dataset, Document
     from isoshard.engine.checkpoint.checkpoints import Checkpoints
-    from isoshard.engine.custom import CustomModel, Layers
+    from isoshard.engine.custom import CustomModel
     from isoshard.engine.model import Model
     from isoshard.engine.optim.optimizer import Optimizer
     from isoshard.engine.stock import ContextParallel
     from isoshard.mesh.axis import Axis
     from isoshard.mesh.launch.run import run
     from isoshard.mesh.mesh import Mesh
+    from isoshard.model.custom import Layers
     from isoshard.parallel.balancing.balance import balance
     from isoshard.parallel.context.context import Context
     from isoshard.parallel.recompute.checkpointing import recompute
@@ -56,7 +57,7 @@ _HOMES = {
     "CustomModel": "engine.custom",
     "Dataset": "data.documents",
     "Document": "data.documents",
-    "Layers": "engine.custom",
+    "Layers": "model.custom",
     "Mesh": "mesh.mesh",
     "Model": "engine.model",
     "Optimizer": "engine.optim.optimizer",

@@ -6,10 +6,9 @@ from data_rows import chat, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isoshard import Document, load_data
+from isoshard import load_data
 from isoshard.engine.step_plan import plan_step
 from isoshard.model.hf.folder import ModelFolder
-from isoshard.objectives.examples import to_examples
 
 
 def test_steps_take_whole_documents_and_each_epoch_has_its_own_order(model):
@@ -28,20 +27,17 @@ def test_steps_take_whole_documents_and_each_epoch_has_its_own_order(model):
 
 
 @given(st.lists(st.integers(2, 300), max_size=40), st.integers(1, 5), st.integers(1, 400))
-def test_a_plan_places_each_document_once(original, lengths, replicas, micro_tokens):
-    folder = ModelFolder.open(original)
-    documents = to_examples([Document([1] * length) for length in lengths], folder, None)
-    plan = plan_step(documents, folder.architecture, replicas, micro_tokens)
+def test_a_plan_places_each_document_once(lengths, replicas, micro_tokens):
+    plan = plan_step([length**2 for length in lengths], lengths, replicas, micro_tokens)
     batches = [batch for replica in plan for batch in replica]
-    assert sorted(id(document) for batch in batches for document in batch) == sorted(map(id, documents))
+    assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
     assert [len(replica) for replica in plan] == [len(plan[0])] * replicas
-    assert all(len(batch) == 1 or sum(map(len, batch)) <= micro_tokens for batch in batches)
+    assert all(len(batch) == 1 or sum(lengths[x] for x in batch) <= micro_tokens for batch in batches)
 
 
 def test_a_plan_balances_work_and_not_counts(original):
-    documents = [Document([1] * length) for length in (400, *[50] * 12)]
-    folder = ModelFolder.open(original)
-    plan = plan_step(to_examples(documents, folder, None), folder.architecture, 2, 1000)
+    lengths, cost = [400, *[50] * 12], ModelFolder.open(original).architecture.traits.cost
+    plan = plan_step([cost.document(length, length - 1) for length in lengths], lengths, 2, 1000)
     assert [len(replica[0]) for replica in plan] == [1, 12]
 
 

@@ -163,5 +163,5 @@ def test_off_the_cpu_a_pass_mixes_no_devices_and_reads_nothing_back(case, family
     """The meta device takes a GPU's branches, has no values to read, and refuses CPU operands."""
     device = torch.device("meta")
     model = isoshard.Model(case(family)[0], isoshard.Mesh(Layout(), Job(device)), precision="bf16")
-    model._pipeline.train(model._micro_batches(DOCUMENTS, step_key=0), 0.1)
+    model.start_backward(DOCUMENTS)
     assert {gradient.device for _, gradient in model.gradients()} == {device}

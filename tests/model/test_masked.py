@@ -11,10 +11,15 @@ from transformers import BertTokenizer
 import isoshard
 from isoshard import Document, InputError, load_data
 from isoshard.model.hf.folder import ModelFolder
-from isoshard.objectives.examples import to_examples
+from isoshard.objectives.examples import to_example
 
 WORDS = ["[UNK]", "[CLS]", "[PAD]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(92))]
 TEXTS = [Document([1, *np.random.default_rng(n).integers(5, 97, n), 3]) for n in (40, 7, 60, 33)]
+
+
+def to_examples(documents, folder, step_key):
+    known = folder.architecture.traits, folder.mask_tokens, step_key
+    return [to_example(document, number, *known) for number, document in enumerate(documents)]
 
 
 @pytest.fixture(scope="module")

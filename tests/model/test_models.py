@@ -78,10 +78,7 @@ def test_rotary_settings(on_ranks, tmp_path, rotary, old_spelling):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
-        ({"sliding_window": 4}, "sliding_window"),
-        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
         ({"num_key_value_heads": 4}, "num_key_value_heads=4"),
@@ -94,6 +91,27 @@ def test_rotary_settings(on_ranks, tmp_path, rotary, old_spelling):
 def test_settings_are_refused_by_name(tmp_path, settings, named):
     edit_config(make_model(tmp_path), **settings)
     with pytest.raises(InputError, match=named):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"rope_interleaved": True, "sliding_window": 4, "final_logit_softcapping": 3.0}),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 0, "use_qk_norm": True}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+    ],
+)
+def test_a_published_config_is_trained_as_transformers_reads_it(on_ranks, cli, tmp_path, family, settings):
+    edit_config(make_model(tmp_path, family), **settings)
+    result = on_ranks(ranks.step, "tp=2", ModelFolder.open(tmp_path), DOCUMENTS)[0]
+    assert_steps_match(result, reference_step(tmp_path, DOCUMENTS), 1e-9)
+    assert cli("plan", tmp_path, "--devices", 2)[0] == 0
+
+
+def test_a_setting_that_transformers_does_read_is_refused(tmp_path):
+    edit_config(make_model(tmp_path, "gemma3_text"), final_logit_softcapping=30.0)
+    with pytest.raises(InputError, match="final_logit_softcapping"):
         load(tmp_path)
 
 

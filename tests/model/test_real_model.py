@@ -1,7 +1,6 @@
 """Published models, 1.1 GB to download. SmolLM2-135M-Instruct has 9 heads, which do not divide by 2."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -48,15 +47,13 @@ def test_published_gpt2_and_bert_files_on_a_grid(name, tmp_path):
     """They have old names, stored masks, transposed matrices and weights that the loss does not use."""
 
     def on_first_rank(mesh, folder, documents):
-        result = ranks.step(mesh, folder, documents, "fp32")
+        result = ranks.step(mesh, folder, documents, "fp32", dropout=False)
         isoshard.Model(folder, mesh, precision="fp32").export(tmp_path / "out")
         return result if mesh.rank == 0 else None
 
     folder, text = ModelFolder.open(name), "The capital of France is Paris, and that of Italy is Rome."
     ids = AutoTokenizer.from_pretrained(name)(text)["input_ids"]
     documents = [isoshard.Document(part, part) for part in (ids, ids[:5])]
-    rates = dict.fromkeys(("embedding_dropout", "attention_dropout", "residual_dropout"), 0.0)
-    folder = replace(folder, architecture=replace(folder.architecture, **rates))
     result = isoshard.run(on_first_rank, "tp=2x2", folder, documents, device="cpu")[0]
     source = load_reference(name, torch.float32)
     assert_steps_match(result, step_of(source, documents), 5e-4)

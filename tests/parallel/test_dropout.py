@@ -26,23 +26,27 @@ DOCUMENTS = make_documents((2, 13, 17, 3, 40, 8))
 LAYOUTS = ["dp=3", "tp=3", "tp=2x2", "tp=3x2", "dp=2,tp=2x2", "cp=3", "ulysses=4", "cp=2,ulysses=2,tp=2"]
 
 
-def sites_in_order(arch):
-    names = arch.names
-    sites = [names.embedding] if arch.embedding_dropout else []
-    for layer in range(arch.layers):
-        inner = (
-            ["attention", names.attention_norm, names.mlp_norm] if arch.residual_dropout else ["attention"]
-        )
-        sites += [f"{names.layer}.{layer}.{name}" for name in inner]
-    return sites
+# A resumed run draws its masks by these names, so they are fixed.
+SITES = {
+    "gpt2": (["transformer.wte"], "transformer.h", ["attention", "ln_1", "ln_2"]),
+    "bert": (
+        ["bert.embeddings.word_embeddings"],
+        "bert.encoder.layer",
+        ["attention", "attention.output.LayerNorm", "output.LayerNorm"],
+    ),
+    "mistral": ([], "model.layers", ["attention"]),
+}
+
+
+def sites_in_order(family):
+    first, prefix, inner = SITES[family]
+    return first + [f"{prefix}.{layer}.{name}" for layer in range(2) for name in inner]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "mistral"])
 def test_every_gradient_matches_transformers_given_the_same_masks(on_ranks, tmp_path, family):
     folder = ModelFolder.open(make_model(tmp_path, family, dropout=0.5))
-    calls = [
-        (number, site) for number in range(len(DOCUMENTS)) for site in sites_in_order(folder.architecture)
-    ]
+    calls = [(number, site) for number in range(len(DOCUMENTS)) for site in sites_in_order(family)]
 
     def dropout(x, p, *_, **__):
         document, site = calls.pop(0)

@@ -10,12 +10,12 @@ import torch
 from isoshard.kernels.choice import PLAIN
 from isoshard.kernels.dropout import DropoutSite, dropout
 from isoshard.kernels.gemm.linear import Products
+from isoshard.model.blocks.mlp import MLP
+from isoshard.options import ModelOptions
+from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.recompute.policy import RecomputePolicy
-from isoshard.parallel.tensor.interface import Hidden, own_features
-from isoshard.parallel.tensor.layers import Linear
+from isoshard.parallel.tensor.interface import own_features
 from isoshard.parallel.tensor.lora import Lora
-from isoshard.parallel.tensor.megatron import TensorParallel1D
-from isoshard.parallel.tensor.optimus import TensorParallel2D
 from isoshard.parallel.tokens import Rows
 from isoshard.parallel.weights import Weight
 
@@ -47,18 +47,13 @@ def tokens_of(count, holders):
 def gradients_and_products(mesh, mode, ending, place, lora):
     """The ending stands in the ``place`` named: in an untiled layer, in each tile, or after the tiles."""
     torch.manual_seed(mesh.rank)
-    split = (
-        TensorParallel2D(mesh.tp, mesh.grid, PLAIN)
-        if mesh.layout.tp_rows
-        else TensorParallel1D(mesh.tp, PLAIN)
-    )
-    units, hidden, features = split.cut(UNITS), Hidden(HIDDEN), len(own_features(split, HIDDEN))
-    up = Linear(split, hidden, [("up", units)], False, lora=lora)
-    down = Linear(split, units, [("down", hidden)], False, lora=lora)
+    options = ModelOptions(precision="fp64", lora_rank=lora and lora.rank, lora_alpha=lora and lora.alpha)
+    parallelism = Parallelism(mesh, options, HIDDEN)
+    split, features = parallelism.tp, len(own_features(parallelism.tp, parallelism.hidden))
+    up, down = (part.build(parallelism, "") for part in MLP(UNITS, names=("up", "down")).parts())
     gradients = []
     for weight in (w for layer in (up, down) for w in layer.modules() if isinstance(w, Weight)):
         weight.value = torch.randn(weight.shape, dtype=torch.float64, requires_grad=True)
-        weight.is_frozen = lora is not None and weight in (up.weight, down.weight)
         gradients.append(total := torch.zeros(weight.shape, dtype=torch.float64))
         weight.add_gradient = total.add_
         weight.add_product = lambda g, x, _, total=total: total.addmm_(g.t(), x)
@@ -71,7 +66,7 @@ def gradients_and_products(mesh, mode, ending, place, lora):
     )
 
     def block(x, tokens):
-        y = down(up(x, tokens.rows).tanh(), tokens.rows)
+        y = down(up(x, tokens).tanh(), tokens)
         return y if place == "after" else end(y, x, gain)
 
     def layer(x):

@@ -21,7 +21,8 @@ from oracle import (
 
 import isoshard
 from isoshard.model.hf.folder import ModelFolder
-from isoshard.parallel.pipeline.schedule import arrivals, in_flight, place_layers, schedule
+from isoshard.parallel.pipeline.schedule import arrivals, in_flight, schedule
+from isoshard.planning.placement import place_layers
 
 DOCUMENTS = make_documents((1, 13, 17, 3, 29, 8, 5, 11, 6))
 
@@ -150,7 +151,7 @@ def test_weights_are_gathered_one_layer_ahead(on_ranks, tmp_path):
 
         def watching(method):
             def call(*args, **options):
-                values = [layer.attention.branch.out.weight.value for layer in model.module[0].layers]
+                values = [layer.residuals[0].branch.out.weight.value for layer in model.stages[0].layers]
                 seen.append([index for index, value in enumerate(values) if value.untyped_storage().nbytes()])
                 return method(*args, **options)
 

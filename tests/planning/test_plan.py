@@ -79,7 +79,7 @@ def test_the_traffic_of_activations_is_exact(
     documents = random_documents(folder.architecture, count, 60, 0)
     options = {"micro_tokens": 1000, "recompute": recompute, "sequence_parallel": sequence_parallel}
     counted = sum(on_ranks(sent, layout, folder, documents, **options))
-    predicted = sum(size for axis, size in traffic(Case(work, choice)).items() if axis != "dp")
+    predicted = sum(size for axis, size in traffic(Case(work, choice, False)).items() if axis != "dp")
     assert predicted * choice.layout.ranks == pytest.approx(counted, rel=1e-12)
 
 
@@ -103,6 +103,7 @@ def test_the_traffic_of_weights_is_exact_but_for_norms_and_padding(
     case = Case(
         Workload(folder.architecture, 12, 8, "bf16"),
         Choice(layout=Layout.parse(layout), micro_tokens=micro_tokens),
+        is_gpu=False,
     )
     predicted = traffic(case, widens)
     assert sum(predicted.values()) == pytest.approx(sum(counted) / len(counted), rel=0.002)

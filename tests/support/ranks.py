@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 import isoshard
 from isoshard.commands.bench import Stopwatch
-from isoshard.commands.synthetic import LayersAlone
+from isoshard.commands.synthetic import layers_alone
 from isoshard.mesh.machine import allocated_bytes
 from isoshard.mesh.transport.interface import GroupTransport
 
@@ -20,10 +21,10 @@ needs_allocator_counts = pytest.mark.skipif(
 )
 
 
-def step(mesh, folder, documents, precision="fp64", **options):
+def step(mesh, folder, documents, precision="fp64", dropout=True, **options):
     """The loss, the gradient norm and every gradient."""
     model = isoshard.Model(folder, mesh, precision=precision, **options)
-    loss = model.backward(documents)
+    loss = model.backward(documents, dropout=dropout)
     gradients = dict(model.gradients())
     return loss, isoshard.Optimizer(model, lr=0).step(), gradients
 
@@ -60,7 +61,7 @@ def train(mesh, folder, steps, optimizer_options, precision="fp64", export=None,
 
 def held_boxes(model):
     held = {}
-    for weight in model.module.modules():
+    for weight in (module for stage in model.stages for module in stage.modules()):
         if getattr(weight, "boxes", None) and weight.value.untyped_storage().nbytes():
             parts = weight.value.detach().split([box.shape[0] for box in weight.boxes])
             held |= {
@@ -75,8 +76,9 @@ def evaluate(mesh, folder, documents, **options):
 
 def kept(mesh, folder, lengths, layers_only=False, **options):
     """The bytes that a forward pass leaves allocated, and this rank's parameters."""
-    kind = LayersAlone if layers_only else isoshard.Model
-    model = kind(folder, mesh, precision="fp32", micro_tokens=sum(lengths), **options)
+    if layers_only:
+        folder = replace(folder, architecture=layers_alone(folder.architecture))
+    model = isoshard.Model(folder, mesh, precision="fp32", micro_tokens=sum(lengths), **options)
     watch, documents = Stopwatch(model), [isoshard.Document([1] * length) for length in lengths]
     for _ in range(2):  # the first also makes plans, buffers and kernels
         watch.activations = None

@@ -1,6 +1,5 @@
 """``isoshard bench``: where a step's time, memory and traffic go."""
 
-import math
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,14 +8,12 @@ from statistics import median
 import torch
 
 from isoshard.commands.launch import Launch, as_arguments, open_model
-from isoshard.commands.synthetic import LayersAlone, random_documents
+from isoshard.commands.synthetic import layers_alone, random_documents
 from isoshard.data.cache import piece_length
 from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.mesh.machine import allocated_bytes, peak_memory_mib
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.cost import model_flops
-from isoshard.objectives.examples import MASK_RATE
 from isoshard.options import BenchOptions, JobOptions, default_lr
 
 WARMUP_STEPS = 2
@@ -59,18 +56,18 @@ class Report:
 def benchmark(model: str, options: JobOptions, bench: BenchOptions) -> Report:
     steps, layers_only, trace = bench.timed_steps, bench.layers_only, bench.trace
     folder = open_model(model, replace(options, init="random") if layers_only else options)
+    if layers_only:
+        folder = replace(folder, architecture=layers_alone(folder.architecture))
     length = piece_length(folder, options.seq_len)
     if options.seq_len is None:
         length = max(2, min(length, options.batch_tokens))
     count = max(1, options.batch_tokens // length)
     launch = Launch.plan(options, folder, count, length)
     arch = folder.architecture
-    targets = 0 if layers_only else length - 1 if arch.causal else math.ceil(MASK_RATE * length)
+    targets = 0 if layers_only else round(length * launch.data.target_fraction)
     if trace is not None:
         trace.mkdir(parents=True, exist_ok=True)
-    precisions, times, ranks = zip(
-        *launch.run(_bench_rank, launch, count, length, steps, layers_only, trace), strict=True
-    )
+    precisions, times, ranks = zip(*launch.run(_bench_rank, launch, count, length, steps, trace), strict=True)
     busiest = max(times, key=lambda own: sum(forward for forward, _, _ in own))
     phases = [*zip(*busiest, strict=True), list(map(sum, busiest))]
     forward, backward, optimizer, step = (Seconds(median(phase), min(phase), max(phase)) for phase in phases)
@@ -83,7 +80,7 @@ def benchmark(model: str, options: JobOptions, bench: BenchOptions) -> Report:
         tokens=count * length,
         steps=steps,
         tokens_per_second=count * length / step.median,
-        mfu=count * model_flops(arch, length, targets) / step.median / launch.peak,
+        mfu=count * arch.traits.cost.model_flops(length, targets) / step.median / launch.peak,
         forward=forward,
         backward=backward,
         optimizer=optimizer,
@@ -99,7 +96,7 @@ class Stopwatch:
         self._mesh, self._recompute = model.mesh, model.parallelism.recompute
         self.forward = 0.0
         self.activations: int | None = None
-        for stage in model.module:
+        for stage in model.stages:
             stage.register_forward_pre_hook(self._before)
             stage.register_forward_hook(self._after)
 
@@ -128,9 +125,9 @@ class Stopwatch:
 
 
 def _bench_rank(
-    mesh: Mesh, launch: Launch, count: int, length: int, steps: int, layers_only: bool, trace: Path | None
+    mesh: Mesh, launch: Launch, count: int, length: int, steps: int, trace: Path | None
 ) -> tuple[str, list[tuple[float, float, float]], RankReport]:
-    model = launch.load_model(mesh, LayersAlone if layers_only else Model)
+    model = launch.load_model(mesh)
     optimizer = Optimizer(model, lr=default_lr("stored"))
     watch = Stopwatch(model)
     times = []

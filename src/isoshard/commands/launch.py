@@ -14,22 +14,22 @@ from isoshard.mesh.launch.torchrun import launched_ranks
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import choose_device, cores, has_bf16, keep_freed_memory
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.cost import document_cost
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.options import JobOptions, ModelOptions, Strategy
 from isoshard.planning.case import Choice, Workload
 from isoshard.planning.hardware import this_machine
 from isoshard.planning.limits import require_layout
+from isoshard.planning.placement import DataSummary
 from isoshard.planning.search import Prediction, best_for, ranked
 
 T = TypeVar("T")
 
 _CPU_RANKS = (1, 2, 4, 8, 16)
-_WORTH_RANKS = 1e9  # multiplications in a step's forward pass; below it, starting ranks is not repaid
+_WORTH_RANKS = 1e9  # With fewer multiplications in a step's forward pass, starting ranks is not repaid.
 
 
 def open_model(model: str, options: JobOptions, commit: str | None = None) -> ModelFolder:
-    """Checks all that needs neither data nor ranks, so that a mistake costs no start-up."""
+    """Check all that needs neither data nor ranks, so that a mistake costs no start-up."""
     choose_device(options.device)
     layout = None if options.layout == "auto" else Layout.parse(options.layout)
     folder = ModelFolder.open(model, with_weights=options.init == "stored", commit=commit)
@@ -46,7 +46,7 @@ def likely_precision(options: JobOptions, device: str) -> str:
 
 
 def as_arguments(choice: Choice) -> str:
-    """The options that give ``choice`` on a command line."""
+    """Return the flags that give ``choice`` on a command line."""
     shown = replace(choice, recompute=None) if choice.recompute == "none" else choice
     return " ".join([f"--layout {choice.layout}", *shown.as_flags(Strategy)])
 
@@ -56,23 +56,26 @@ class Launch:
     options: JobOptions
     folder: ModelFolder
     device: str
+    data: DataSummary
     prediction: Prediction
-    peak: float  # FLOPs a second, of all ranks together
+    peak: float  # All the ranks together reach this many FLOPs a second.
 
     @classmethod
     def plan(
-        cls, options: JobOptions, folder: ModelFolder, documents: int, length: int, **kind: bool
+        cls,
+        options: JobOptions,
+        folder: ModelFolder,
+        documents: int,
+        length: int,
+        is_training: bool = True,
+        data: DataSummary | None = None,
     ) -> "Launch":
-        """Choose what the options leave open, for steps of that many documents of that length.
-
-        ``kind`` may hold a ``Workload``'s ``is_training`` and ``is_uneven``.
-        """
+        """Choose what the options leave open, for steps of that many documents of that length."""
         device, arch = choose_device(options.device), folder.architecture
-        work = Workload(
-            arch, documents, length, likely_precision(options, device), lora_rank=options.lora_rank, **kind
-        )
+        precision = likely_precision(options, device)
+        work = Workload(arch, documents, length, precision, is_training, options.lora_rank, data)
         found = []
-        for ranks in _rank_counts(options, device, documents * document_cost(arch, length, length)):
+        for ranks in _rank_counts(options, device, documents * arch.traits.cost.document(length, length)):
             hardware = this_machine(device, work.precision, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
             if options.layout == "auto":
                 best = ranked(work, ranks, hardware, options, 1)[0]
@@ -82,7 +85,7 @@ class Launch:
         chosen = min(found, key=lambda pair: pair[0].order)
         if size := launched_ranks():  # each process has measured for itself, and all must do the same
             chosen = run(lambda _: chosen, Layout(dp=size), device=device)[0]
-        return cls(options, folder, device, *chosen)
+        return cls(options, folder, device, data or work.longest, *chosen)
 
     @property
     def layout(self) -> Layout:
@@ -104,10 +107,10 @@ class Launch:
                 "or add --recompute full, --shard-weights or more ranks"
             ) from None
 
-    def load_model(self, mesh: Mesh, kind: type[Model] = Model) -> Model:
+    def load_model(self, mesh: Mesh) -> Model:
         keep_freed_memory(mesh.device)
         options = self.options.values(ModelOptions) | self.prediction.choice.values(Strategy)
-        return kind(self.folder, mesh, **options)
+        return Model(self.folder, mesh, data=self.data, **options)
 
 
 def _rank_counts(options: JobOptions, device: str, multiplications: int) -> list[int]:

@@ -8,7 +8,6 @@ from isoshard.data.cache import piece_length
 from isoshard.errors import InputError
 from isoshard.mesh.layout import MAX_RANKS, Layout
 from isoshard.mesh.machine import choose_device
-from isoshard.model.cost import model_flops
 from isoshard.options import JobOptions, PlanOptions, Strategy
 from isoshard.planning.case import Workload
 from isoshard.planning.hardware import Hardware, preset, this_machine
@@ -20,6 +19,7 @@ class Row:
     layout: str
     micro_tokens: int
     recompute: str
+    stage_layers: list[int]
     fits: bool
     step_seconds: float
     tokens_per_second: float
@@ -88,7 +88,8 @@ def _hardware(options: JobOptions, cluster: PlanOptions, precision: str, devices
 
 def _row(prediction: Prediction, work: Workload, hardware: Hardware, model: str, options: JobOptions) -> Row:
     choice, ranks = prediction.choice, prediction.choice.layout.ranks
-    flops = work.documents * model_flops(work.arch, work.length, round(work.length * work.target_share))
+    targets = round(work.length * work.longest.target_fraction)
+    flops = work.documents * work.arch.traits.cost.model_flops(work.length, targets)
     nodes = -(-ranks // hardware.per_node)
     launcher = (
         f"torchrun --nnodes {nodes} --nproc-per-node {ranks // nodes} ... -m isoshard"
@@ -100,8 +101,9 @@ def _row(prediction: Prediction, work: Workload, hardware: Hardware, model: str,
     lora = f" --lora-rank {work.lora_rank}" if work.lora_rank else ""
     return Row(
         layout=str(choice.layout),
-        micro_tokens=choice.micro_tokens or 0,
+        micro_tokens=choice.micro_tokens,
         recompute=choice.recompute_mode,
+        stage_layers=list(map(len, prediction.stages)),
         fits=prediction.fits,
         step_seconds=prediction.seconds,
         tokens_per_second=work.tokens / prediction.seconds,

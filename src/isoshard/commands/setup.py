@@ -22,6 +22,7 @@ from isoshard.engine.model import Model
 from isoshard.errors import InputError
 from isoshard.mesh.mesh import Mesh
 from isoshard.options import JobOptions
+from isoshard.planning.placement import DataSummary
 
 ShowStep = Callable[[float | None, int, float], None]  # It takes a step's loss, tokens and seconds.
 
@@ -70,10 +71,8 @@ class Setup:
         both = [data] if held is None else [data, held]
         longest = max(int(np.diff(one.ends, prepend=0).max()) for one in both)
         documents = max(1, round(min(options.batch_tokens, max(one.tokens for one in both)) / longest))
-        is_uneven = data.tokens < 0.9 * longest * len(data)
-        launch = Launch.plan(
-            options, folder, documents, max(longest, 2), is_training=is_training, is_uneven=is_uneven
-        )
+        summary = DataSummary.of(data, folder.architecture)
+        launch = Launch.plan(options, folder, documents, max(longest, 2), is_training, summary)
         return cls(reporter, launch, data, held)
 
     def reporter_of(self, mesh: Mesh) -> Reporter:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from isoshard.model.cost import parameters
 from isoshard.model.hf.config import parse_config
 from isoshard.model.hf.folder import ModelFolder
 
@@ -11,7 +10,7 @@ _VOCABULARY, _UNITS, _HEAD_SIZE = 8191, 509, 16  # primes, so that no layout div
 
 
 def shrink(model: ModelFolder, most_parameters: float, least_layers: int, scratch: Path) -> ModelFolder:
-    """With random weights. It loses layers first, and width only if it must, but never heads or experts."""
+    """The smaller model has random weights. It loses layers, then width, but never heads or experts."""
     config = parse_config(model.path / "config.json")
     arch = model.architecture
 
@@ -23,17 +22,15 @@ def shrink(model: ModelFolder, most_parameters: float, least_layers: int, scratc
         return ModelFolder.open(scratch, with_weights=False)
 
     # Enough layers to have one of each kind.
-    kinds = [(window, arch.mixture_in(layer) is None) for layer, window in enumerate(arch.windows)]
-    layers = min(arch.layers, max(least_layers, 2, *(kinds.index(kind) + 1 for kind in kinds)))
+    layers = min(len(arch.layers), max(least_layers, 2, max(arch.kinds) + 1))
     small = changed(
         num_hidden_layers=layers, layer_types=(getattr(config, "layer_types", None) or [])[:layers] or None
     )
-    if parameters(small.architecture) > most_parameters:
-        units = {
-            name: min(arch.mlp, _UNITS) for name in ("intermediate_size", "n_inner", "moe_intermediate_size")
-        }
+    if small.architecture.parameters > most_parameters:
+        widths = ("intermediate_size", "n_inner", "moe_intermediate_size")
+        units = {name: min(getattr(config, name, None) or _UNITS, _UNITS) for name in widths}
         special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
         small = changed(vocab_size=min(arch.vocabulary, _VOCABULARY), **units, **special)
-    if parameters(small.architecture) > most_parameters:
-        small = changed(hidden_size=arch.heads * _HEAD_SIZE, head_dim=_HEAD_SIZE)
+    if small.architecture.parameters > most_parameters:
+        small = changed(hidden_size=config.num_attention_heads * _HEAD_SIZE, head_dim=_HEAD_SIZE)
     return small

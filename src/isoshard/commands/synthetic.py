@@ -1,17 +1,18 @@
-"""Stand-ins for the data, the embedding and the head, for tools that have only a config."""
+"""Made-up data, and a made-up embedding and head, for the commands that have only a config."""
 
 import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from isoshard.data.documents import IGNORED, Document
-from isoshard.engine.model import Model
-from isoshard.kernels.precision import PRECISIONS
 from isoshard.model.architecture import Architecture
-from isoshard.model.transformer import Stage
+from isoshard.model.blocks.embedding import Embedding
+from isoshard.model.blocks.head import Head
 from isoshard.objectives.examples import MASK_RATE
+from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.tensor.interface import own_features
 from isoshard.parallel.tokens import Tokens
 
@@ -26,39 +27,38 @@ def random_documents(arch: Architecture, count: int, length: int, seed: int) -> 
     return [Document(row, np.where(random.permutation(length) < masked, row, IGNORED)) for row in ids]
 
 
-class _Waves(nn.Module):
-    """Stands in for the embedding."""
+def layers_alone(arch: Architecture) -> Architecture:
+    """Return the model with an embedding and a head that have no weights and cost next to nothing."""
+    return replace(
+        arch, embedding=_NoEmbedding(words=arch.embedding.words), head=_NoHead(words=arch.head.words)
+    )
 
-    def __init__(self, features: range) -> None:
+
+@dataclass(frozen=True)
+class _NoEmbedding(Embedding):
+    def build(self, parallelism: Parallelism, prefix: str) -> nn.Module:
+        return _Waves(parallelism)
+
+
+@dataclass(frozen=True)
+class _NoHead(Head):
+    def build(self, parallelism: Parallelism, prefix: str) -> nn.Module:
+        return _Sum()
+
+
+class _Waves(nn.Module):
+    def __init__(self, parallelism: Parallelism) -> None:
         super().__init__()
-        self.features, self.dtype = features, torch.float32
+        self.features, self.dtype = own_features(parallelism.tp, parallelism.hidden), parallelism.dtype
 
     def forward(self, tokens: Tokens) -> Tensor:
+        """Return ``[tokens, hidden]``."""
         _, positions = tokens.held.coordinates(tokens.ids.device)
         rates = torch.arange(self.features.start, self.features.stop, device=positions.device).add(1).sqrt()
         return torch.outer(positions + 1.0, rates).sin_().requires_grad_().to(self.dtype, copy=True)
 
 
 class _Sum(nn.Module):
-    """Stands in for the head."""
-
-    def forward(self, x: Tensor, tokens: Tokens, scale: float) -> Tensor:
-        return x.sin().sum() * scale
-
-
-class _BareStage(Stage):
-    def make_input(self) -> nn.Module:
-        return _Waves(own_features(self.parallelism.tp, self.arch.hidden))
-
-    def make_output(self) -> nn.Module:
-        return _Sum()
-
-
-class LayersAlone(Model):
-    """A model without its embedding and its head."""
-
-    def _make_stage(self, layers: range) -> Stage:
-        stage = _BareStage(self.folder.architecture, self.parallelism, layers)
-        if isinstance(stage.input, _Waves):
-            stage.input.dtype = PRECISIONS[self.precision]
-        return stage
+    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
+        """Map ``[tokens, hidden]`` to a scalar."""
+        return x.sin().sum() / tokens.step_targets

@@ -20,7 +20,6 @@ from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.errors import NotFiniteError, RunError
 from isoshard.mesh.machine import peak_memory_mib
-from isoshard.model.cost import model_flops
 from isoshard.options import TrainOptions
 
 SAVE_SECONDS = 15 * 60
@@ -214,8 +213,8 @@ class TrainingLoop:
     def _speed(self, documents: list[Document], line: Json) -> Json:
         if line.get("skipped"):
             return {}
-        arch, seconds = self._model.folder.architecture, line["seconds"]
-        flops = sum(model_flops(arch, len(d), 0) for d in documents) + model_flops(arch, 0, line["targets"])
+        cost, seconds = self._model.traits.cost, line["seconds"]
+        flops = sum(cost.model_flops(len(d), 0) for d in documents) + cost.model_flops(0, line["targets"])
         return {
             "tokens_per_second": line["tokens"] / seconds,
             "mfu": flops / seconds / self._run.setup.launch.peak,
@@ -224,8 +223,8 @@ class TrainingLoop:
 
 def _expert_metrics(model: Model) -> Json:
     """A layer's load is its busiest expert's tokens over the mean."""
-    arch, counts = model.folder.architecture, model.expert_tokens
-    if arch.mixture is None:
+    traits, counts = model.traits, model.expert_tokens
+    if not traits.routers:
         return {}
     load = [max(layer) * len(layer) / sum(layer) for layer in counts] if counts else None
-    return ({"aux_loss": model.aux_loss} if arch.has_balancing_loss else {}) | {"expert_load": load}
+    return ({"aux_loss": model.aux_loss} if traits.has_balancing_loss else {}) | {"expert_load": load}

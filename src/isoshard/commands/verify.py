@@ -24,10 +24,9 @@ from isoshard.mesh.launch.torchrun import launched_ranks
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import Architecture
-from isoshard.model.cost import parameters
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.stored import Stored, by_current_names
-from isoshard.objectives.examples import to_examples
+from isoshard.objectives.examples import to_example
 from isoshard.options import JobOptions
 from isoshard.planning.hardware import host_memory
 
@@ -54,7 +53,7 @@ def verify_layout(model: str, files: list[Path], options: JobOptions) -> Report:
     layout = Layout() if options.layout == "auto" else Layout.parse(options.layout)
     room = host_memory() / (_BYTES_A_PARAMETER + 8 * layout.ranks / (layout.tp * layout.pp))
     with tempfile.TemporaryDirectory() as scratch:
-        notes, size = [], parameters(original.architecture)
+        notes, size = [], original.architecture.parameters
         if size <= room:
             folder = open_model(model, options)
         else:
@@ -62,7 +61,7 @@ def verify_layout(model: str, files: list[Path], options: JobOptions) -> Report:
             small = folder.architecture
             notes.append(
                 f"The model's {size:,} parameters are too many for this machine, "
-                f"so it was shrunk: random weights, {small.layers} layers, hidden size {small.hidden}, "
+                f"so it was shrunk: random weights, {len(small.layers)} layers, hidden size {small.hidden}, "
                 f"vocabulary {small.vocabulary}, the same head counts."
             )
         documents = _documents(options, files, original, folder.architecture)
@@ -86,7 +85,10 @@ def _documents(
         lengths = [max(2, longest * share // 100) for share in (100, 47, 23, 11, 1)]
         return [random_documents(arch, 1, length, options.seed + length)[0] for length in lengths]
     for step in prepare(files, original, options.seq_len).steps(options.batch_tokens):
-        examples = to_examples(step, original, None)  # a masked model's are masked once, for every run
+        # A masked model's documents are masked once, for every run.
+        examples = [
+            to_example(one, 0, original.architecture.traits, original.mask_tokens, None) for one in step
+        ]
         if any(example.targets for example in examples):
             pairs = [
                 (e.ids, d.labels if arch.causal else e.answers) for e, d in zip(examples, step, strict=True)
@@ -97,11 +99,11 @@ def _documents(
     raise InputError(f"{files[0]}: the text is so short that no token was masked")
 
 
-def _outcome(model: Model, documents: list[Document]) -> Outcome:
+def _outcome(model: Model, documents: list[Document], dropout: bool = True) -> Outcome:
     if model.lora:  # until B has moved, A's gradient is 0
         model.backward(documents)
         Optimizer(model, lr=0.1, kind="sgd").step()
-    loss = model.backward(documents) or 0.0
+    loss = model.backward(documents, dropout=dropout) or 0.0
     gradients = ((name, gradient.cpu()) for name, gradient in model.gradients())
     return loss, {name: gradient for name, gradient in gradients if model.mesh.rank == 0}
 
@@ -135,16 +137,13 @@ def _against_one_device(launch: Launch, documents: list[Document]) -> Verdict:
 
 
 def _against_transformers(launch: Launch, documents: list[Document], scratch: Path) -> Verdict:
-    """In fp32 and without dropout, the balancing loss or adapters, which Transformers does otherwise."""
-    arch = launch.folder.architecture
-    mixture = arch.mixture and arch.mixture._replace(routing=arch.mixture.routing._replace(balancing=0.0))
-    plain = replace(arch, mixture=mixture, embedding_dropout=0.0, attention_dropout=0.0, residual_dropout=0.0)
-    folder = replace(launch.folder, architecture=plain)
+    """Compare in fp32, and without dropout, the balancing loss or adapters, where Transformers differs."""
+    folder, arch = launch.folder, launch.folder.architecture
     path = launch.folder.path
     model = Model(folder, lone_mesh(launch.device), precision="fp32", seed=launch.options.seed)
     if folder.stored is None:  # in fp32, whatever dtype the config names
         model.export(path := scratch / "random", dtype="fp32")
-    actual = _outcome(model, documents)
+    actual = _outcome(model, documents, dropout=False)
     del model
     expected = _transformers_outcome(path, arch, documents, launch.device)
     return compare("one device against Transformers", actual, expected, lambda _: TOLERANCES[torch.float32])

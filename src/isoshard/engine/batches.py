@@ -1,95 +1,125 @@
-"""From a micro-batch's documents to the tokens that one seat of the layout takes."""
+"""From a micro-batch's documents to the tokens that one rank takes, and from its logits to the objective."""
 
 from collections.abc import Mapping
 from functools import partial
-from itertools import product
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from isoshard import collectives
 from isoshard.data.documents import IGNORED, Integers
-from isoshard.engine.step_plan import MicroBatch
 from isoshard.kernels.upload import upload
-from isoshard.model.architecture import Architecture
+from isoshard.mesh.axis import Axis
+from isoshard.model.network import Traits
 from isoshard.objectives.examples import Example
+from isoshard.objectives.interface import GroupLoss, Objective
 from isoshard.parallel.balancing.transfers import fair_shares, transfers
 from isoshard.parallel.context.partition import TokenSpans, place
+from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.route import Moves
-from isoshard.parallel.tokens import Tokens, TokenSplit
+from isoshard.parallel.tokens import Logits, Rows, Tokens
+
+Groups = Mapping[int, list[Example]]  # The keys are the groups' numbers in their step.
 
 
 class Step(NamedTuple):
-    key: int | None  # None in evaluation
+    objective: Objective
+    key: int | None  # Without it, dropout and the balancing loss are off.
     tokens: int
+    targets: int
 
 
-def to_tokens(
-    batch: MicroBatch, arch: Architecture, token_split: TokenSplit, step: Step, device: torch.device
-) -> Tokens:
-    on_device = partial(upload, device=device)
-    examples = {example.number: example for example in batch}
-    rows = token_split.row.size
-    ring_spans = place(
-        {n: len(example) for n, example in examples.items()},
-        token_split.cp.size * rows,
-        set(arch.window_sizes),
-    )
-    parts = [token_spans.split(token_split.ulysses.size) for token_spans in ring_spans]
-    # For each tensor axis of this replica, what its holders hold.
-    groups = [
-        [
-            held
-            for row in range(rows)
-            for held in parts[cp * rows + row][ulysses].split(token_split.sequence.size)
-        ]
-        for cp, ulysses in product(range(token_split.cp.size), range(token_split.ulysses.size))
+def to_tokens(groups: Groups, step: Step, traits: Traits, parallelism: Parallelism) -> Tokens:
+    """Return this rank's part of a micro-batch.
+
+    The ring has a part for each grid row of each ``cp`` rank. The ``ulysses`` ranks split that, and under
+    sequence parallelism the tensor ranks split their part again.
+    """
+    mesh, sequence, row = parallelism.mesh, parallelism.tp.sequence, parallelism.mesh.grid.column
+    on_device = partial(upload, device=mesh.device)
+    examples = [example for group in groups.values() for example in group]
+    lengths = {example.number: len(example) for example in examples}
+    starts = dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
+    ids, answers = _joined([x.ids for x in examples]), _joined([x.answers for x in examples])
+
+    def indices(spans: TokenSpans) -> Integers:
+        return _joined([np.arange(starts[n] + start, starts[n] + stop) for n, start, stop in spans.spans])
+
+    ring_spans = place(lengths, mesh.cp.size * row.size, traits.cost.per_pair.keys())
+    parts = [spans.split(mesh.ulysses.size) for spans in ring_spans]
+    # For each rank of the context axis, this has the tokens of each holder on its tensor axis.
+    held = [
+        [x for at in range(row.size) for x in parts[cp * row.size + at][ulysses].split(sequence.size)]
+        for cp in range(mesh.cp.size)
+        for ulysses in range(mesh.ulysses.size)
     ]
-    group = token_split.cp.rank * token_split.ulysses.size + token_split.ulysses.rank
-    holder = token_split.row.rank * token_split.sequence.size + token_split.sequence.rank
-    answers = [[_taken(examples, "answers", held) for held in peers] for peers in zip(*groups, strict=True)]
-    wanted = [[x[x != IGNORED] for x in peers] for peers in answers]
+    own, holder = mesh.context.rank, row.rank * sequence.size + sequence.rank
+    by_holder = [list(map(indices, peers)) for peers in zip(*held, strict=True)]
+    predicting = [[x[answers[x] != IGNORED] for x in peers] for peers in by_holder]
     # Rows move between like holders. Taken as kinds, the holders also even out the tensor axes' totals.
-    counts = np.array([list(map(len, peers)) for peers in wanted]).T
-    shares = fair_shares(counts)
-    evened = (_evened(peers, counts[:, [i]], shares[:, [i]], group) for i, peers in enumerate(wanted))
-    targets, moves = zip(*evened, strict=True)
+    counts = np.array([list(map(len, peers)) for peers in predicting]).T
+    fair = fair_shares(counts) if traits.moves_targets else counts
+    evened = (_evened(peers, counts[:, [i]], fair[:, [i]], own) for i, peers in enumerate(predicting))
+    arriving, moves = zip(*evened, strict=True)
+    places = np.cumsum(answers != IGNORED)[np.concatenate(arriving)] - 1
     return Tokens(
-        ids=on_device(_taken(examples, "ids", *groups[group])),
-        sizes=list(map(len, groups[group])),
-        held=groups[group][holder],
-        positions=parts[token_split.cp.rank * rows + token_split.row.rank][
-            token_split.ulysses.rank
-        ].coordinates(device)[1],
+        ids=on_device(ids[_joined([peers[own] for peers in by_holder])]),
+        rows=Rows(list(map(len, held[own]))),
+        held=held[own][holder],
+        positions=parts[mesh.cp.rank * row.size + row.rank][mesh.ulysses.rank].coordinates(mesh.device)[1],
         ring_spans=ring_spans,
-        target_rows=on_device(np.flatnonzero(answers[holder][group] != IGNORED)),
+        target_rows=on_device(np.flatnonzero(answers[by_holder[holder][own]] != IGNORED)),
         target_moves=moves[holder],
-        target_ids=on_device(np.concatenate(targets)),
-        target_sizes=list(map(len, targets)),
+        target_ids=on_device(answers[np.concatenate(arriving)]),
+        target_sizes=list(map(len, arriving)),
+        loss=lambda logits: step.objective(_Predictions(logits, groups, places, mesh.context)),
         step_key=step.key,
         step_tokens=step.tokens,
-        documents=on_device(np.array(sorted(examples), dtype=np.int64)),
+        step_targets=max(step.targets, 1),
+        documents=on_device(np.array(sorted(lengths), dtype=np.int64)),
     )
 
 
-def _taken(examples: Mapping[int, Example], field: str, *ring_spans: TokenSpans) -> Integers:
-    spans = (
-        getattr(examples[n], field)[start:stop]
-        for token_spans in ring_spans
-        for n, start, stop in token_spans.spans
-    )
-    return np.concatenate([np.empty(0, dtype=np.int64), *spans])
+class _Predictions(NamedTuple):
+    """This rank has the ``logits`` of the targets at ``places`` among all those of the ``groups``."""
+
+    logits: Logits
+    groups: Groups
+    places: Integers
+    context: Axis
+
+    def cross_entropy(self, scale: float) -> Tensor:
+        return self.logits.summed_loss(scale)
+
+    def sum_over_groups(self, loss: GroupLoss) -> Tensor:
+        own = self.logits.logprobs()
+        sizes = [example.targets for group in self.groups.values() for example in group]
+        spread = own.new_zeros(sum(sizes)).index_copy(0, upload(self.places, own.device), own)
+        whole = collectives.all_reduce(spread, self.context)
+        by_document = iter(whole.split(sizes) if sizes else ())
+        total = whole[:0].sum()  # Backward must reach the head on every rank, whatever the losses depend on.
+        for number, group in self.groups.items():
+            total = total + torch.as_tensor(loss(number, list(islice(by_document, len(group))))).reshape(())
+        # Every context rank has the same total, and needs its gradient. Only the first one's value counts.
+        return total if self.context.rank == 0 else total - total.detach()
+
+
+def _joined(arrays: list[Integers]) -> Integers:
+    return np.concatenate([np.empty(0, dtype=np.int64), *arrays])
 
 
 def _evened(
-    targets: list[Integers], counts: Integers, shares: Integers, rank: int
+    rows: list[Integers], counts: Integers, fair: Integers, rank: int
 ) -> tuple[Integers, Moves | None]:
-    """The targets that ``rank`` has once all ranks' are balanced, and the moves that bring their rows."""
-    if (shares == counts).all():
-        return targets[rank], None
-    sent, received = (table[:, 0] for table in transfers(counts, shares, rank))
+    """Return the ``rows`` that ``rank`` has once all ranks' are balanced, and the moves that bring them."""
+    if (fair == counts).all():
+        return rows[rank], None
+    sent, received = (table[:, 0] for table in transfers(counts, fair, rank))
     arriving = [
-        targets[source][transfers(counts, shares, int(source))[0][:rank].sum() :][: received[source]]
+        rows[source][transfers(counts, fair, int(source))[0][:rank].sum() :][: received[source]]
         for source in np.flatnonzero(received)
     ]
-    return np.concatenate([targets[rank][:0], *arriving]), Moves(sent.tolist(), received.tolist())
+    return _joined(arriving), Moves(sent.tolist(), received.tolist())

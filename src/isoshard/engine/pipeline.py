@@ -5,35 +5,45 @@ Every rank knows the shape of what it is to receive from the plan of the step, s
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from isoshard.engine.state.sharded import ShardedState
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.transformer import Stage
+from isoshard.model.network import Stage
+from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.pipeline.schedule import Pass, arrivals, in_flight, schedule
-from isoshard.parallel.recompute.policy import RecomputePolicy
+from isoshard.parallel.tensor.interface import own_features
 from isoshard.parallel.tokens import Tokens
 
-_EVALUATED_AT_ONCE = 32  # micro-batches, which bounds how far the first stage runs ahead
+_EVALUATED_AT_ONCE = 32  # The first stage runs at most this many micro-batches ahead.
+
+
+class Gradients(Protocol):
+    """This is where a network's weights take their gradients."""
+
+    def clear_gradient(self, micro_batches: int) -> None: ...
+
+    def backward_pass(self, is_last: bool) -> AbstractContextManager[None]:
+        """Wrap a stage's backward for one micro-batch."""
+
+    def finish_gradient(self) -> None:
+        """Sum the step's gradient over the ranks."""
 
 
 class Pipeline:
-    def __init__(
-        self,
-        mesh: Mesh,
-        stages: Sequence[Stage],
-        state: ShardedState,
-        recompute: RecomputePolicy,
-        features: int,
-    ) -> None:
-        self._axis, self._stages, self._state, self._recompute = mesh.pp, stages, state, recompute
-        self._activations, self._gradients = (_Lane(mesh, step, features, state.dtype) for step in (1, -1))
+    def __init__(self, stages: Sequence[Stage], parallelism: Parallelism, state: Gradients) -> None:
+        mesh, features = parallelism.mesh, len(own_features(parallelism.tp, parallelism.hidden))
+        self._axis, self._stages, self._state, self._recompute = mesh.pp, stages, state, parallelism.recompute
+        self._activations, self._gradients = (
+            _Lane(mesh, way, features, parallelism.dtype) for way in (1, -1)
+        )
 
-    def train(self, batches: Sequence[Tokens], scale: float) -> list[Tensor]:
+    def train(self, batches: Sequence[Tokens]) -> list[Tensor]:
         """Leave the gradient in the state. The last stage returns its micro-batches' losses."""
         shape = self._axis.size, len(self._stages), len(batches)
         losses, waiting = [], {}
@@ -43,7 +53,7 @@ class Pipeline:
             stage, tokens = self._stages[chunk], batches[index]
             if is_forward:
                 self._recompute.slot = free_slots.pop()
-                x, out = self._forward(stage, tokens, scale)
+                x, out = self._forward(stage, tokens)
                 waiting[chunk, index] = x, out, self._recompute.slot
                 losses += [out.detach()] * stage.is_last
                 continue
@@ -66,7 +76,7 @@ class Pipeline:
             some = batches[start : start + _EVALUATED_AT_ONCE]
             for _, chunk, index in self._passes(some, is_training=False):
                 stage = self._stages[chunk]
-                losses += [self._forward(stage, some[index], 1.0)[1]] * stage.is_last
+                losses += [self._forward(stage, some[index])[1]] * stage.is_last
             self._activations.flush()
             self._axis.gather_integers([start])
         return losses
@@ -78,16 +88,16 @@ class Pipeline:
                 (self._activations if is_forward else self._gradients).expect(batches[index])
             yield own
 
-    def _forward(self, stage: Stage, tokens: Tokens, scale: float) -> tuple[Tensor | None, Tensor]:
+    def _forward(self, stage: Stage, tokens: Tokens) -> tuple[Tensor | None, Tensor]:
         x = None if stage.is_first else self._activations.receive().requires_grad_()
-        out = stage(x, tokens, scale)
+        out = stage(x, tokens)
         if not stage.is_last:
             self._activations.send(out.detach())
         return x, out
 
 
 class _Lane:
-    """From the rank ``step`` behind and to the one ``step`` ahead, round the ``pp`` axis.
+    """A lane leads from the rank ``step`` behind to the one ``step`` ahead, round the ``pp`` axis.
 
     Each link is a group of its own that carries one kind of message one way, so none can block another.
     A send is awaited ``lag`` sends later, by when the schedule has surely taken it.

@@ -37,3 +37,7 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh({self.layout}, rank {self.rank} on {self.device})"
+
+    def alone(self) -> "Mesh":
+        """Return a mesh of only this rank's device."""
+        return Mesh(Layout(), Job(self.device))

@@ -1,118 +1,114 @@
-"""The settings of the one transformer."""
+"""A model as a list of blocks, and the stages that a pipeline cuts it into."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from isoshard.kernels.activation import GATED, Activation
-from isoshard.kernels.attention.interface import WindowSize
-from isoshard.parallel.expert.experts import Routing
+from torch import Tensor, nn
+
+from isoshard.model.blocks.block import Footprint
+from isoshard.model.blocks.embedding import Embedding
+from isoshard.model.blocks.head import Head
+from isoshard.model.blocks.layer import Layer
+from isoshard.model.network import Cost, Stage, Traits
+from isoshard.parallel.parallelism import Parallelism
+from isoshard.parallel.sizes import Sizes
+from isoshard.parallel.tokens import Tokens
 
 
 @dataclass(frozen=True)
 class Names:
-    """What a family calls its tensors, and how its files store them. A part without a name is absent."""
+    """This is how a family's files name and store its tensors, besides the names that the blocks give."""
 
-    base: str = "model"  # a prefix that files saved from the bare model lack
-    embedding: str = "model.embed_tokens"
-    positions: str | None = None
-    token_types: str | None = None
-    embedding_norm: str | None = None
-    head_dense: str | None = None  # with the activation, before the final norm
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    head_bias: str | None = None
+    base: str = "model"  # Files that were saved from the bare model lack this prefix.
     layer: str = "model.layers"
-
-    # These follow ``layer`` and its number. Projections that share a name are stacked in one tensor.
-    attention_norm: str = "input_layernorm"
-    query: str = "self_attn.q_proj"
-    key: str = "self_attn.k_proj"
-    value: str = "self_attn.v_proj"
-    query_norm: str = "self_attn.q_norm"
-    key_norm: str = "self_attn.k_norm"
-    attention_out: str = "self_attn.o_proj"
-    attention_out_norm: str | None = None  # on a branch's output, before it joins the residual stream
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_out_norm: str | None = None
-    gate: str = "mlp.gate_proj"
-    up: str = "mlp.up_proj"
-    down: str = "mlp.down_proj"
-    router: str = "mlp.gate"
-    experts: str = "mlp.experts"  # followed by an expert's number and then by its gate, up or down projection
-    expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    head: str = "lm_head"  # A file may hold a tied weight under this name too.
+    experts: str = "mlp.experts"
+    expert_projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
     # These are patterns of whole names.
-    transposed: str = ""  # matrices stored as [inputs, outputs]
-    derived: str = r".*\.rotary_emb\.inv_freq"  # constants that old versions of Transformers stored
-    spare: str = ""  # weights that the loss does not use, which an export carries over as they are
-    old_endings: tuple[tuple[str, str], ...] = ()  # each with today's
+    transposed: str = ""  # These matrices are stored as [inputs, outputs].
+    derived: str = r".*\.rotary_emb\.inv_freq"  # Old versions of Transformers stored these constants.
+    spare: str = ""  # The loss does not use these weights, and an export carries them over as they are.
+    old_endings: tuple[tuple[str, str], ...] = ()  # Each is paired with its current form.
 
 
-class Rotary(NamedTuple):
-    frequencies: tuple[float, ...]
-    scale: float  # on the cosines and sines
-
-
-class Mixture(NamedTuple):
-    routing: Routing
-    units: int  # in each expert
-    layers: tuple[int, ...]  # that have experts in place of the MLP
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    vocabulary: int
     hidden: int
-    mlp: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    windows: tuple[int | None, ...]  # one for each layer; None is full attention
+    embedding: Embedding
+    layers: tuple[Layer, ...]
+    head: Head
     max_positions: int
-    norm_eps: float
-    init_std: float
-    tied: bool
-    rotary: Rotary | None = None
-    windowed_rotary: Rotary | None = None  # in its place, for the layers that have a window
-    mixture: Mixture | None = None
-    token_types: int = 0
-    padding_id: int | None = None  # as in Transformers, its embedding is not trained as an input
-    residual_init_scale: float = 1.0  # on ``init_std``, for the last product of each block
-    embedding_scale: float = 1.0
-    query_scale: float = 1.0  # besides the usual one over the root of the head size
-    causal: bool = True  # otherwise it is a masked language model
-    layer_norm: bool = False  # otherwise RMS norm
-    norm_offset: float = 0.0  # added to a norm's stored weight
-    post_norm: bool = False
-    activation: Activation = "swiglu"
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    embedding_dropout: float = 0.0
-    attention_dropout: float = 0.0
-    residual_dropout: float = 0.0
+    causal: bool = True  # Otherwise it is a masked language model.
+    init_std: float = 0.02
+    residual_init_scale: float = 1.0  # This scales ``init_std`` for each product into the residual stream.
     names: Names = Names()
 
     @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def vocabulary(self) -> int:
+        return self.embedding.words.vocabulary
 
     @property
-    def window_sizes(self) -> tuple[WindowSize, ...]:
-        """One for each layer."""
-        return tuple(WindowSize.of(self.causal, window) for window in self.windows)
+    def token_types(self) -> int:
+        return self.embedding.token_types[1] if self.embedding.token_types else 0
 
-    def rotary_in(self, layer: int) -> Rotary | None:
-        return self.windowed_rotary if self.windowed_rotary and self.windows[layer] else self.rotary
+    @cached_property
+    def kinds(self) -> list[int]:
+        """Return, for each layer, the index of the first that is equal to it."""
+        first: dict[Layer, int] = {}
+        return [first.setdefault(layer, index) for index, layer in enumerate(self.layers)]
 
-    def mixture_in(self, layer: int) -> Mixture | None:
-        return self.mixture if self.mixture and layer in self.mixture.layers else None
+    def footprints(self, sizes: Sizes) -> dict[int, Footprint]:
+        """Return the footprint of each of the ``kinds`` of layer."""
+        return {kind: self.layers[kind].footprint(sizes) for kind in set(self.kinds)}
 
-    @property
-    def has_balancing_loss(self) -> bool:
-        return bool(self.mixture and self.mixture.routing.balancing)
+    @cached_property
+    def on_one_device(self) -> list[Footprint]:
+        """Return the footprints of the embedding, each layer and the head, for one token."""
+        sizes = Sizes(self.hidden)
+        layers = map(self.footprints(sizes).__getitem__, self.kinds)
+        return [self.embedding.footprint(sizes), *layers, self.head.footprint(sizes)]
 
-    @property
-    def is_gated(self) -> bool:
-        return self.activation in GATED
+    @cached_property
+    def parameters(self) -> int:
+        counted = sum(x.weights.distinct + x.expert_weights.distinct for x in self.on_one_device)
+        return round(counted) - self.vocabulary * self.hidden * self.head.words.is_tied
+
+    @cached_property
+    def traits(self) -> Traits:
+        _, *layers, head = self.on_one_device
+        return Traits(
+            vocabulary=self.vocabulary,
+            causal=self.causal,
+            cost=Cost.of(layers, head),
+            learnt_positions=self.embedding.positions[1] if self.embedding.positions else None,
+            routers={self.prefix(index): routing for index, x in enumerate(layers) for routing in x.routers},
+            heads=min((count for x in layers for count in x.heads), default=None),
+        )
+
+    def prefix(self, layer: int) -> str:
+        return f"{self.names.layer}.{layer}."
+
+
+class BlockStage(Stage):
+    """It has consecutive ``layers``, after the embedding if they are the first, before the head if last."""
+
+    def __init__(self, arch: Architecture, parallelism: Parallelism, layers: range) -> None:
+        super().__init__(is_first=layers.start == 0, is_last=layers.stop == len(arch.layers))
+        self.recompute = parallelism.recompute
+        self.embedding = arch.embedding.build(parallelism, "") if self.is_first else None
+        self.layers = nn.ModuleList(arch.layers[n].build(parallelism, arch.prefix(n)) for n in layers)
+        self.head = arch.head.build(parallelism, "") if self.is_last else None
+
+    def units(self) -> list[nn.Module]:
+        return [unit for unit in (self.embedding, *self.layers, self.head) if unit is not None]
+
+    def forward(self, x: Tensor | None, tokens: Tokens) -> Tensor:
+        """Map ``[tokens, hidden]``, or in the first stage None, to the same, or in the last to the loss."""
+        tokens = replace(tokens, derived={})  # What the layers derive goes when this pass is over.
+        x = x if self.embedding is None else self.embedding(tokens)
+        assert x is not None
+        self.recompute.begin_pass(len(self.layers), x)
+        for layer in self.layers:
+            x = layer(x, tokens)
+        return x if self.head is None else self.head(x, tokens)

@@ -7,24 +7,23 @@ from torch import Tensor
 
 from isoshard.kernels.precision import wide
 from isoshard.kernels.random import fill_normal_
-from isoshard.model.hf.folder import ModelFolder
+from isoshard.model.hf.source import WeightSource
 from isoshard.parallel.tensor.lora import is_adapter
 from isoshard.parallel.weights import Fill, Region
 
 
 def initial_values(
-    out: Tensor, model: ModelFolder, seed: int, name: str, fill: Fill, shape: Sequence[int], region: Region
+    out: Tensor, model: WeightSource, seed: int, name: str, fill: Fill, shape: Sequence[int], region: Region
 ) -> Tensor:
     """Fill ``out`` with a ``region`` of the tensor ``name``, whose whole has ``shape``."""
     if model.stored is not None and not is_adapter(name):
         return out.copy_(model.read(name, region))
     if fill in ("ones", "zeros"):
         return out.fill_(fill == "ones")
-    arch = model.architecture
     # An adapter has the variance of PEFT's, which is uniform.
     std = {
-        "normal": arch.init_std,
-        "residual": arch.init_std * arch.residual_init_scale,
+        "normal": model.init_std,
+        "residual": model.residual_init_std,
         "adapter": (3 * shape[1]) ** -0.5,
     }
     exact = out if out.dtype is wide(out.dtype) else torch.empty_like(out, dtype=torch.float32)

@@ -1,7 +1,8 @@
 """A micro-batch as the layers see it."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -13,28 +14,18 @@ from isoshard.parallel.context.partition import RingSpans, TokenSpans
 from isoshard.parallel.route import Moves
 
 
-class AxisPosition(NamedTuple):
-    """This rank is number ``rank`` of ``size``."""
+class Logits(Protocol):
+    """A head offers its targets' logits in these forms. All tensor ranks get the same results."""
 
-    rank: int = 0
-    size: int = 1
+    def summed_loss(self, scale: float) -> Tensor:
+        """Return ``scale`` times the summed cross-entropy."""
 
-
-class TokenSplit(NamedTuple):
-    """How a micro-batch's tokens are split, from the coarsest split to the finest.
-
-    The ring has a shard for each row of each ``cp`` rank. ``ulysses`` ranks split that, and ``sequence``
-    ranks split their part again between the products.
-    """
-
-    cp: AxisPosition = AxisPosition()
-    row: AxisPosition = AxisPosition()
-    ulysses: AxisPosition = AxisPosition()
-    sequence: AxisPosition = AxisPosition()
+    def logprobs(self) -> Tensor:
+        """Return the log-probability of each of ``Tokens.target_ids``."""
 
 
 class Rows(NamedTuple):
-    """The rows that go through a projection: how many each holder has, and how they meet its weight."""
+    """This says how many rows each holder has for a projection, and how they meet its weight."""
 
     sizes: list[int]
     products: Products = DENSE
@@ -42,35 +33,39 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokens:
-    """Documents laid end to end, unpadded.
+    """A micro-batch's documents lie end to end, unpadded.
 
     The *holders* are those ranks of the tensor axis whose hidden activations have different tokens.
     """
 
-    ids: Tensor  # of all holders
-    sizes: list[int]  # how many each has
-    held: TokenSpans  # this rank's
-    positions: Tensor  # of the tokens in its inner activations
-    ring_spans: RingSpans  # of the ring
-    target_rows: Tensor  # the held tokens from which something is predicted
-    target_moves: Moves | None  # that even those out over the ``cp`` and ``ulysses`` ranks
-    target_ids: Tensor  # what is predicted from the rows that all holders then have
+    ids: Tensor  # These are all the holders'.
+    rows: Rows
+    held: TokenSpans  # This rank's hidden activations have these tokens.
+    positions: Tensor  # Its inner activations have the tokens at these positions.
+    ring_spans: RingSpans
+    target_rows: Tensor  # These held tokens predict a target.
+    target_moves: Moves | None  # These even them out over the ``cp`` and ``ulysses`` ranks.
+    target_ids: Tensor  # All the holders' rows then predict these.
     target_sizes: list[int]
-    step_key: int | None  # for dropout, which is off without it
-    step_tokens: int  # in all the step's micro-batches
-    documents: Tensor  # the numbers of this micro-batch's, ascending
-    tallies: dict[str, Tensor] = field(default_factory=dict)  # what layers report, by name
+    loss: Callable[[Logits], Tensor]  # This is the objective, which the head calls.
+    step_key: int | None  # Without it, dropout and the balancing loss are off.
+    step_tokens: int  # This and the next count all the step's micro-batches.
+    step_targets: int
+    documents: Tensor  # These are the numbers in the step of this micro-batch's, ascending.
+    tallies: dict[str, Tensor] = field(default_factory=dict)  # Layers report in here, by their prefixes.
+    derived: dict[Hashable, Any] = field(default_factory=dict)  # Layers share what they derive, in a pass.
 
     @property
-    def rows(self) -> Rows:
-        return Rows(self.sizes)
+    def sizes(self) -> list[int]:
+        return self.rows.sizes
 
     def site(self, name: str, rate: float) -> DropoutSite | None:
         return DropoutSite(rate, key_of(self.step_key, name)) if rate and self.step_key is not None else None
 
     def tiles(self, count: int) -> list["Tokens"]:
-        """For work on each hidden token by itself: tile i has slice i of every holder's."""
+        """Cut it for work on each hidden token by itself. Tile i has slice i of every holder's tokens."""
         sizes = zip(*(even_sizes(size, count) for size in self.sizes), strict=True)
         return [
-            replace(self, sizes=list(s), held=h) for s, h in zip(sizes, self.held.split(count), strict=True)
+            replace(self, rows=Rows(list(s)), held=h)
+            for s, h in zip(sizes, self.held.split(count), strict=True)
         ]

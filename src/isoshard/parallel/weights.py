@@ -80,12 +80,17 @@ class Weight(nn.Module):
     """
 
     def __init__(
-        self, shapes: Mapping[str, tuple[int, ...]], boxes: Sequence[Box], shape: tuple[int, ...], fill: Fill
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        boxes: Sequence[Box],
+        shape: tuple[int, ...],
+        fill: Fill,
+        scope: Scope,
+        is_frozen: bool,
     ) -> None:
         super().__init__()
-        self.shapes, self.boxes, self.shape, self.fill = shapes, boxes, shape, fill
-        self.scope: Scope = "layer"
-        self.is_frozen = False
+        self.shapes, self.boxes, self.shape = shapes, boxes, shape
+        self.fill, self.scope, self.is_frozen = fill, scope, is_frozen
         self.value = torch.empty(shape, device="meta")
         self.sinks: Sequence[GradientSink] = ()  # for the boxes that contribute
 

@@ -1,24 +1,26 @@
-"""A model, a step and a way to spread them: the sizes that the predictions are made of."""
+"""A model, a step and a way to spread them, summed from what the model's blocks say of themselves."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from operator import add
 from typing import NamedTuple
 
 from isoshard.kernels.precision import PRECISIONS
 from isoshard.mesh.layout import Layout
 from isoshard.model.architecture import Architecture
-from isoshard.model.cost import head_cost, layer_cost
-from isoshard.objectives.examples import MASK_RATE
+from isoshard.model.blocks.block import Footprint, WeightCount
 from isoshard.options import Strategy, option
-from isoshard.parallel.context.interface import Heads
 from isoshard.parallel.context.partition import TOLERANCE
-from isoshard.parallel.tensor.interface import Cut
+from isoshard.parallel.pipeline.schedule import in_flight
+from isoshard.parallel.sizes import Sizes
+from isoshard.planning.placement import DataSummary, stage_layers
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """Steps of ``documents`` documents of ``length`` tokens."""
+    """Each step has ``documents`` documents of ``length`` tokens."""
 
     arch: Architecture
     documents: int
@@ -26,46 +28,23 @@ class Workload:
     precision: str
     is_training: bool = True
     lora_rank: int | None = None
-    is_uneven: bool = False  # the real documents are up to that long, so replicas can be dealt equal shares
+    data: DataSummary | None = None  # If given, the real documents are only up to that long.
+    _stages: dict[tuple[int, int], list[range]] = field(default_factory=dict, init=False)
 
     @property
     def tokens(self) -> int:
         return self.documents * self.length
 
     @cached_property
-    def target_share(self) -> float:
-        return (self.length - 1 if self.arch.causal else math.ceil(MASK_RATE * self.length)) / self.length
+    def longest(self) -> DataSummary:
+        return DataSummary.of_text(self.length, self.arch)
 
-    @cached_property
-    def narrow(self) -> int:
-        """The bytes of a number that is computed with."""
-        return PRECISIONS[self.precision].itemsize
-
-    @cached_property
-    def wide(self) -> int:
-        return max(4, self.narrow)
-
-    @cached_property
-    def expert_share(self) -> float:
-        """Of the layers, those that have experts."""
-        return len(self.arch.mixture.layers) / self.arch.layers if self.arch.mixture else 0.0
-
-    @cached_property
-    def mlp_rows(self) -> float:
-        """In the average layer, for each token."""
-        return 1 + self.expert_share * (self.arch.mixture.routing.chosen - 1) if self.arch.mixture else 1.0
-
-    @cached_property
-    def units(self) -> float:
-        """The MLP units that a token meets in the average layer."""
-        mixture = self.arch.mixture
-        dense = (1 - self.expert_share) * self.arch.mlp
-        return dense + (self.expert_share * mixture.units * mixture.routing.chosen if mixture else 0)
-
-    @cached_property
-    def head_in_layers(self) -> float:
-        layers = sum(layer_cost(self.arch, layer, self.length) for layer in range(self.arch.layers))
-        return head_cost(self.arch, self.length) * self.target_share * self.arch.layers / layers
+    def stages(self, ranks: int, interleave: int) -> list[range]:
+        if (ranks, interleave) not in self._stages:
+            self._stages[ranks, interleave] = stage_layers(
+                self.arch, self.data or self.longest, ranks, interleave
+            )
+        return self._stages[ranks, interleave]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,93 +56,90 @@ class Choice(Strategy):
 
 
 class PipelineRank(NamedTuple):
-    """One rank of a pipeline."""
+    """This is the work of one rank of the ``pp`` axis."""
 
-    layers: int
-    embeds: bool
-    predicts: bool
-    in_flight: float  # micro-batches whose activations wait at once
+    layers: Footprint  # This is their sum.
+    ends: Footprint  # This is the sum of the embedding and the head, if it has them.
+    units: list[Footprint]  # It has one for each kind of layer, and then its ends.
+    layer_count: int
+    has_head: bool
+    in_flight: float  # This many micro-batches' activations wait at once.
 
 
 class Case:
-    """Sizes are those of the busiest rank, unless they say otherwise."""
+    """Its sizes are those of the busiest rank, unless they say otherwise."""
 
-    def __init__(self, work: Workload, choice: Choice) -> None:
-        self.work, self.choice, self.arch, layout = work, choice, work.arch, choice.layout
-        arch, self.layout, (self.rows, self.columns) = work.arch, layout, layout.grid
-        self.is_grid = layout.tp_rows is not None
-        self.copies = 1 if self.is_grid or choice.sequence_parallel else layout.tp  # of hidden activations
-        self.replicas = layout.ep * layout.fsdp * layout.dp
-        self.context = layout.cp * layout.ulysses
-        self.holders = self.replicas * self.context  # of a dense weight
+    def __init__(self, work: Workload, choice: Choice, is_gpu: bool) -> None:
+        self.work, self.choice, self.layout = work, choice, (layout := choice.layout)
+        self.replicas, context = layout.ep * layout.fsdp * layout.dp, layout.cp * layout.ulysses
+        self.holders = self.replicas * context  # This many hold each dense weight.
         self.shards = self.holders // layout.dp if choice.shard_weights or layout.fsdp > 1 else 1
 
         self.documents = math.ceil(work.documents / self.replicas)
         self.micro_batches = math.ceil(self.documents / max(1, choice.micro_tokens // work.length))
         self.micro_documents = math.ceil(self.documents / self.micro_batches)
-        self.inner_tokens = self.micro_documents * work.length / (self.context * self.rows)
-        self.hidden_values = self.inner_tokens * arch.hidden * self.copies / self.columns
-
-        self.heads, self.kv_heads, self.all_kv_heads, self.traded_kv_heads = _heads(
-            arch.heads, arch.kv_heads, self.columns, layout.ulysses
+        (rows, columns), is_grid, size = (
+            layout.grid,
+            layout.tp_rows is not None,
+            PRECISIONS[work.precision].itemsize,
         )
-        self.qkv_width = (self.heads + 2 * self.kv_heads) * arch.head_size
-        self.units = work.units / self.columns
-
-        # The average layer's weights, in this rank's share of the tensor axis.
-        matrices, mixture = (2 + arch.is_gated) * arch.hidden, arch.mixture
-        attention = (self.qkv_width + self.heads * arch.head_size) * arch.hidden / self.rows
-        self.dense_weights = attention + matrices * (1 - work.expert_share) * arch.mlp / layout.tp
-        self.experts = math.ceil(mixture.routing.experts / layout.ep) if mixture else 0
-        self.expert_weights = (
-            matrices * work.expert_share * self.experts * mixture.units / layout.tp if mixture else 0.0
-        )
-        self.table_weights = arch.vocabulary * arch.hidden / layout.tp
-        # Positions and token types, of which a rank has every row.
-        self.position_weights = (
-            arch.max_positions * bool(arch.names.positions) + arch.token_types
-        ) * arch.hidden
-        self.adapter_weights = (work.lora_rank or 0) * (
-            (6 + arch.is_gated) * arch.hidden
-            + self.qkv_width
-            + self.heads * arch.head_size
-            + (2 + arch.is_gated) * self.units
-        )
-
-    @property
-    def cut_documents(self) -> int:
-        """Of a micro-batch's, those that the ring does not leave whole."""
-        ring = self.layout.cp * self.rows
+        ring = layout.cp * rows
         whole, spare = divmod(self.micro_documents, ring)
-        return spare if (whole + 1) * ring > TOLERANCE * self.micro_documents else 0
+        is_cut = (whole + 1) * ring > TOLERANCE * self.micro_documents
+        self.sizes = Sizes(
+            hidden=work.arch.hidden,
+            tokens=self.micro_documents * work.length / (context * rows),
+            step_tokens=work.tokens,
+            length=work.length,
+            micro_batches=self.micro_batches * self.holders,
+            rows=rows,
+            columns=columns,
+            is_grid=is_grid,
+            copies=1 if is_grid or choice.sequence_parallel else layout.tp,
+            ulysses=layout.ulysses,
+            ring=ring,
+            cut_documents=is_cut * spare / self.micro_documents,
+            ep=layout.ep,
+            compute_bytes=size,
+            sum_bytes=max(4, size),
+            is_gpu=is_gpu,
+            is_training=work.is_training,
+            lora_rank=work.lora_rank or 0,
+            recompute=choice.recompute_mode,
+            offload=choice.offload,
+        )
 
     @cached_property
-    def stages(self) -> list[PipelineRank]:
-        """The first and the last, of which one needs the most time and one the most memory."""
-        ranks, layers, chunks = self.layout.pp, self.arch.layers, self.choice.interleave
-        if ranks == 1:
-            return [PipelineRank(layers, True, True, 1)]
-        last = min(
-            max(round((layers + self.work.head_in_layers) / ranks - self.work.head_in_layers), 1),
-            layers - ranks + 1,
-        )
-        first = math.ceil((layers - last) / (ranks - 1))
-        extra = (ranks - 1) / chunks * (chunks > 1)
-        return [
-            PipelineRank(first, True, False, min(ranks + extra, self.micro_batches)),
-            PipelineRank(last, False, True, min(1 + extra * (chunks - 1), self.micro_batches)),
-        ]
+    def ranks(self) -> list[PipelineRank]:
+        """Return the work of each rank of the pipeline, as the trainer places and schedules it."""
+        arch, ranks, outside = self.work.arch, self.layout.pp, self.sizes._replace(recompute="none")
+        stages, by_kind = self.work.stages(ranks, self.choice.interleave), arch.footprints(self.sizes)
+        embedding = arch.embedding.footprint(outside)
+        head = arch.head.footprint(outside.scaled(self.work.longest.target_fraction))
+        chunks, found = len(stages) // ranks, []
+        for rank in range(ranks):
+            counts = Counter(arch.kinds[layer] for stage in stages[rank::ranks] for layer in stage)
+            ends = [embedding] * (rank == 0) + [head] * (rank == ranks - 1)
+            shared = self.table * -1 if len(ends) == 2 and arch.head.words.is_tied else WeightCount()
+            waiting = min(in_flight(rank, ranks, chunks, self.micro_batches) / chunks, self.micro_batches)
+            layers = reduce(add, (by_kind[kind] * count for kind, count in counts.items()))
+            units = [*map(by_kind.__getitem__, counts), *ends]
+            summed_ends = sum(ends, Footprint(weights=shared))
+            found.append(PipelineRank(layers, summed_ends, units, counts.total(), rank == ranks - 1, waiting))
+        return found
 
-    def tables(self, stage: PipelineRank) -> float:
-        words = self.table_weights * (max if self.arch.tied else sum)((stage.embeds, stage.predicts))
-        return words + self.position_weights * stage.embeds
+    @cached_property
+    def table(self) -> WeightCount:
+        """Count the weights of the embedding's table, or of the head's."""
+        return self.work.arch.head.words.footprint(self.sizes).weights
 
+    def trained(self, rank: PipelineRank) -> tuple[WeightCount, WeightCount]:
+        """Count a rank's trained weights: those that all holders have, and the experts'."""
+        if self.work.lora_rank:
+            return rank.layers.adapter_weights, WeightCount()
+        return rank.layers.weights + rank.ends.weights, rank.layers.expert_weights
 
-@lru_cache(maxsize=1024)
-def _heads(heads: int, kv_heads: int, columns: int, ulysses: int) -> tuple[int, int, int, int]:
-    """The most query and KV heads in a column; all columns' KV heads; and those after Ulysses' trade."""
-    whole = Heads(0, (heads // kv_heads,) * kv_heads)
-    parts = [whole.part(span)[0] for span in Cut.evenly(heads, columns, 0).spans]
-    traded = [part.part(span)[1] for part in parts for span in Cut.evenly(sum(part.groups), ulysses, 0).spans]
-    counts = [len(part.groups) for part in parts]
-    return sum(parts[0].groups), max(counts), sum(counts), sum(map(len, traded))
+    def owned(self, rank: PipelineRank) -> float:
+        """Count the trained weights whose masters a rank owns. Experts have fewer holders than the rest."""
+        dense, experts = self.trained(rank)
+        return (dense.held + experts.held * self.layout.ep) / self.holders

@@ -6,18 +6,19 @@ from isoshard.model.architecture import Architecture
 
 
 def layout_fault(layout: Layout, arch: Architecture, interleave: int) -> str | None:
-    experts = arch.mixture.routing.experts if arch.mixture else 0
-    if layout.grid[1] * layout.ulysses > arch.heads:
+    heads, layers = arch.traits.heads or layout.ranks, len(arch.layers)
+    experts = min((routing.experts for routing in arch.traits.routers.values()), default=0)
+    if layout.grid[1] * layout.ulysses > heads:
         by_heads = Layout(tp=layout.tp, tp_rows=layout.tp_rows, ulysses=layout.ulysses)
-        return f"the model has {arch.heads} query heads, so {by_heads} would leave a rank with none"
-    if layout.pp > arch.layers:
-        return f"the model has {arch.layers} layers, so pp={layout.pp} would leave a rank with none"
+        return f"the model has {heads} query heads, so {by_heads} would leave a rank with none"
+    if layout.pp > layers:
+        return f"the model has {layers} layers, so pp={layout.pp} would leave a rank with none"
     if layout.ep > max(experts, 1):
         return f"the model has {experts} experts, so ep={layout.ep} would leave a rank with none"
-    if layout.pp > 1 and layout.pp * interleave > arch.layers:
+    if layout.pp > 1 and layout.pp * interleave > layers:
         return (
-            f"the model has {arch.layers} layers, too few for {interleave} stages on each rank, "
-            f"so interleave at most {arch.layers // layout.pp}"
+            f"the model has {layers} layers, too few for {interleave} stages on each rank, "
+            f"so interleave at most {layers // layout.pp}"
         )
     return None
 
@@ -25,7 +26,9 @@ def layout_fault(layout: Layout, arch: Architecture, interleave: int) -> str | N
 def require_layout(layout: Layout, arch: Architecture, interleave: int = 1) -> None:
     """Refuse a layout that this model cannot train under, naming some that it can."""
     if cause := layout_fault(layout, arch, interleave):
-        sizes = [tp for tp in range(min(arch.heads, layout.ranks), 0, -1) if layout.ranks % tp == 0]
+        sizes = [
+            tp for tp in range(min(arch.traits.heads or 1, layout.ranks), 0, -1) if layout.ranks % tp == 0
+        ]
         working = [*(Layout(tp=tp, dp=layout.ranks // tp) for tp in sizes[:3]), Layout(cp=layout.ranks)]
         raise InputError(
             f"layout {layout}: {cause}; on {layout.ranks} ranks use {' or '.join(map(str, working))}"

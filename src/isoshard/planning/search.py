@@ -25,6 +25,7 @@ _MODES: tuple[Recompute, ...] = ("none", "selective", "most", "full")
 class Prediction:
     choice: Choice
     seconds: float
+    stages: list[range]  # Each has the layers of one stage of the pipeline.
     memory: dict[str, float]
     traffic: dict[str, float]
     fits: bool
@@ -40,10 +41,11 @@ class Prediction:
 
 
 def predict(work: Workload, choice: Choice, hardware: Hardware) -> Prediction:
-    case = Case(work, choice)
-    sent, memory = traffic(case, widens=hardware.is_gpu), memory_parts(case, hardware.is_gpu)
+    case = Case(work, choice, hardware.is_gpu)
+    sent, memory = traffic(case, widens=hardware.is_gpu), memory_parts(case)
+    stages = work.stages(choice.layout.pp, choice.interleave)
     fits = sum(memory.values()) <= USABLE * hardware.memory
-    return Prediction(choice, step_seconds(case, sent, hardware), memory, sent, fits)
+    return Prediction(choice, step_seconds(case, sent, hardware), stages, memory, sent, fits)
 
 
 def best_for(work: Workload, layout: Layout, hardware: Hardware, given: Strategy) -> Prediction:
@@ -58,16 +60,16 @@ def best_for(work: Workload, layout: Layout, hardware: Hardware, given: Strategy
 
 
 def ranked(work: Workload, ranks: int, hardware: Hardware, given: Strategy, count: int) -> list[Prediction]:
-    """The ``count`` best layouts of that many ranks, each with its best options."""
+    """Return the ``count`` best layouts of that many ranks, each with its best options."""
 
     def bounds(layout: Layout) -> tuple[bool, float]:
-        """Whether it can fit at all, and its time if memory were no object."""
+        """Return whether it can fit at all, and its time if memory were no object."""
         sizes = _micro_sizes(work, layout, hardware, given)
         *_, leanest = _thriftier(_choice(layout, sizes[-1], given), work, hardware, given)
-        least = sum(memory_parts(Case(work, leanest), hardware.is_gpu).values())
+        least = sum(memory_parts(Case(work, leanest, hardware.is_gpu)).values())
         if least > USABLE * hardware.memory:
             return True, least
-        case = Case(work, _choice(layout, sizes[-1 if layout.pp > 1 else 0], given))
+        case = Case(work, _choice(layout, sizes[-1 if layout.pp > 1 else 0], given), hardware.is_gpu)
         seconds = step_seconds(case, traffic(case, widens=hardware.is_gpu), hardware)
         return False, seconds * (0.7 if layout.pp > 1 else 0.98)
 
@@ -81,7 +83,7 @@ def ranked(work: Workload, ranks: int, hardware: Hardware, given: Strategy, coun
 
 
 def default_micro_tokens(layout: Layout, is_gpu: bool) -> int:
-    """Enough for large products on every rank that splits them."""
+    """Return enough tokens for large products on every rank that splits them."""
     return layout.cp * layout.ulysses * layout.grid[0] * (8192 if is_gpu else 2048)
 
 
@@ -91,7 +93,7 @@ def _choice(layout: Layout, micro_tokens: int, given: Strategy) -> Choice:
 
 
 def _micro_sizes(work: Workload, layout: Layout, hardware: Hardware, given: Strategy) -> list[int]:
-    """The largest first, and none that would make the same micro-batches as a larger one."""
+    """List the largest first, and none that would make the same micro-batches as a larger one."""
     if given.micro_tokens:
         return [given.micro_tokens]
     most = default_micro_tokens(layout, hardware.is_gpu)
@@ -122,9 +124,8 @@ def _thriftier(choice: Choice, work: Workload, hardware: Hardware, given: Strate
 
 
 def _layouts(work: Workload, ranks: int, hardware: Hardware, interleave: int) -> Iterable[Layout]:
-    """On many ranks, only those that leave each a fair amount of work and keep its talkative axes short."""
+    """On many ranks, yield only those that leave each enough work and keep the talkative axes short."""
     arch, is_large = work.arch, ranks > 16
-    experts = arch.mixture.routing.experts if arch.mixture else 1
     yield Layout(dp=ranks)
     for tp, ulysses in product(_divisors(ranks), repeat=2):
         if ranks % (tp * ulysses) or (
@@ -139,7 +140,7 @@ def _layouts(work: Workload, ranks: int, hardware: Hardware, interleave: int) ->
                 is_thin = work.length < 512 * cp * ulysses and replicas * 2 <= work.documents
                 if is_large and (replicas > work.documents or (cp > 1 and is_thin)):
                     continue
-                for ep in (size for size in _divisors(replicas) if size <= experts):
+                for ep in _divisors(replicas) if arch.traits.routers else [1]:
                     data = replicas // ep
                     within_node = math.gcd(data, max(1, hardware.per_node // (tp * ulysses * cp * ep)))
                     for fsdp in {1, within_node, math.gcd(data, 64), data}:

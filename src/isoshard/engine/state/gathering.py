@@ -38,14 +38,17 @@ class Gathering:
                 let_go(weight.value)
 
     def refresh(self) -> None:
-        """After the buckets' values have changed."""
+        """Join the weights again, after the buckets' values have changed."""
         for weight in self._joined:
             if weight not in self._passing:
                 self._join(weight)
 
-    def visit(self, unit: nn.Module, following: nn.Module | None) -> None:
-        """Have ``unit``'s weights whole and ``following``'s on their way, and let all others go."""
-        buckets, weights = self._needs(unit)
+    def visit(self, units: tuple[nn.Module | None, ...], following: nn.Module | None) -> list[Bucket]:
+        """Make the ``units``' weights whole, start on ``following``'s, and free the rest.
+
+        Return the sharded buckets that the ``units`` use.
+        """
+        buckets, weights = self._needs(*units)
         next_buckets, _ = self._needs(following)
         self._keep({*buckets, *next_buckets}, weights)
         for bucket in (*buckets, *next_buckets):
@@ -55,6 +58,7 @@ class Gathering:
         for weight in weights - self._fresh:
             self._join(weight)
         self._fresh = weights
+        return buckets
 
     def release_all(self) -> None:
         self._keep(set(), set())
@@ -66,8 +70,8 @@ class Gathering:
             let_go(weight.value)
         self._held, self._fresh = buckets, self._fresh & weights
 
-    def _find_needs(self, unit: nn.Module | None) -> tuple[list[Bucket], set[Weight]]:
-        weights = {module for module in unit.modules() if isinstance(module, Weight)} if unit else set()
+    def _find_needs(self, *units: nn.Module | None) -> tuple[list[Bucket], set[Weight]]:
+        weights = {x for unit in units if unit is not None for x in unit.modules() if isinstance(x, Weight)}
         used = {slot.bucket for weight in weights for slot in self._slots[weight]}
         return [
             bucket for bucket in self._buckets if bucket in used and bucket.is_sharded

@@ -16,13 +16,15 @@ from isoshard.engine.state.gathering import Gathering
 from isoshard.kernels.precision import cached_blocks, wide
 from isoshard.mesh.mesh import Mesh
 from isoshard.mesh.workspace import Workspace
+from isoshard.model.network import Stage
+from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.weights import Weight, as_slices
 
 
 class _Key(NamedTuple):
     """Ranks that share several buckets must come to them in one order, which is that of the keys."""
 
-    unit: int  # -1 for a weight that both ends of a pipeline hold
+    unit: int  # It is -1 for a weight that both ends of a pipeline hold.
     is_frozen: bool
     holders: tuple[int, ...]
     shards: tuple[int, ...]
@@ -30,22 +32,16 @@ class _Key(NamedTuple):
 
 
 class ShardedState:
-    """``stages`` are lists of units, in the order that they run.
+    """It holds the weights of a rank's ``stages``, with ZeRO-1's sharding or, on request, ZeRO-3's.
 
-    A weight that several units share belongs to the first, whose backward comes last.
+    A weight that several units use belongs to the first, whose backward comes last.
     """
 
-    def __init__(
-        self,
-        stages: Sequence[Sequence[nn.Module]],
-        mesh: Mesh,
-        dtype: torch.dtype,
-        shard_weights: bool = False,
-        offload: bool = False,
-    ) -> None:
-        self.mesh, self.dtype = mesh, dtype
-        self.home = torch.device("cpu") if offload else mesh.device  # of the masters
-        units = [unit for stage in stages for unit in stage]
+    def __init__(self, stages: Sequence[Stage], parallelism: Parallelism, offload: bool) -> None:
+        mesh, dtype, shard_weights = parallelism.mesh, parallelism.dtype, parallelism.is_sharded
+        self.mesh, self.dtype, self._is_sequential = mesh, dtype, stages[0].is_sequential
+        self.home = torch.device("cpu") if offload else mesh.device  # The masters lie here.
+        units = [unit for stage in stages for unit in stage.units()]
         owners: dict[Weight, int] = {}
         contents: dict[_Key, list[Run]] = defaultdict(list)
         for index, unit in enumerate(units):
@@ -68,7 +64,7 @@ class ShardedState:
         for bucket in self.trained:
             self._owned[units[owners[bucket.slots[0].weight]]].append(bucket)
         self._at_both_ends = {bucket for key, bucket in zip(keys, self.buckets, strict=True) if key.unit < 0}
-        for stage in stages:
+        for stage in (stage.units() for stage in stages):
             for before, unit, after in zip([None, *stage], stage, [*stage[1:], None], strict=False):
                 unit.register_forward_pre_hook(partial(self._before_forward, after))
                 unit.register_forward_hook(partial(self._after_forward, before))
@@ -104,16 +100,19 @@ class ShardedState:
         self.has_gradient = self._is_last_pass = False
         self._in_backward: nn.Module | None = None
         self._leaving: list[tuple[Bucket, bool]] = []
+        self._unscattered = {bucket for bucket in self.trained if bucket.is_sharded}
 
     @contextmanager
     def backward_pass(self, is_last: bool) -> Iterator[None]:
-        """Wraps one stage's backward. In a step's last, each unit's gradients set off once whole."""
+        """Wrap one stage's backward. In a step's last, each unit's gradients set off once whole."""
         self._is_last_pass = is_last
         yield
         self._end_unit(None)
 
     def finish_gradient(self) -> None:
         for bucket in self.trained:
+            if bucket in self._unscattered:  # Its owner did not run, or another unit's backward came later.
+                bucket.scatter()
             bucket.reduce()
         self.has_gradient = True
 
@@ -146,7 +145,8 @@ class ShardedState:
         return whole
 
     def _before_forward(self, following: nn.Module | None, unit: nn.Module, _inputs: object) -> None:
-        self._gathering.visit(unit, following)
+        # If recompute replays a unit, the one whose backward asked for that still needs its weights.
+        self._gathering.visit((unit, self._in_backward), following)
 
     def _after_forward(
         self, earlier: nn.Module | None, unit: nn.Module, _inputs: object, out: Tensor
@@ -154,7 +154,7 @@ class ShardedState:
         def before_backward(_grad: Tensor) -> None:
             # Autograd goes from the newest operation to the oldest, so the unit after this one is done.
             self._end_unit(unit)
-            self._gathering.visit(unit, earlier)
+            self._unscattered.update(self._gathering.visit((unit,), earlier))
 
         if out.requires_grad:
             out.register_hook(before_backward)
@@ -169,9 +169,10 @@ class ShardedState:
                 self._reduce(bucket)
         for bucket in self._owned[ended] if ended else ():
             # The other end of the pipeline is still waiting for this rank's gradients.
-            is_whole = self._is_last_pass and bucket not in self._at_both_ends
+            is_whole = self._is_last_pass and self._is_sequential and bucket not in self._at_both_ends
             if bucket.is_sharded:
                 bucket.scatter()
+                self._unscattered.discard(bucket)
                 self._leaving.append((bucket, is_whole))
             elif is_whole:
                 self._reduce(bucket)

@@ -1,4 +1,4 @@
-"""Each family as settings of the one transformer, keyed by the config's ``model_type``."""
+"""Each family maps a config to blocks. They are keyed by the config's ``model_type``."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from isoshard.model.families.settings import Settings
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "ministral": llama.ministral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
     "mixtral": mixtures.mixtral,

@@ -3,7 +3,7 @@
 import torch
 
 from isoshard.errors import InputError
-from isoshard.model.architecture import Rotary
+from isoshard.model.blocks.attention import Rotary
 from isoshard.model.families.settings import Settings
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"

@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import fields
+from inspect import getfile
+from pathlib import Path
 from typing import Any
 
 from isoshard.errors import InputError
@@ -9,14 +12,11 @@ from isoshard.kernels.activation import Activation
 
 # Keys that describe the file, its origin or generation, and leave the computation alone.
 _DESCRIPTIVE = re.compile(
-    r"_.*|.*_version|.*_token_ids?|.*name(_or_path)?|unsloth.*|transformers\.js_config|is_llama_config"
-    r"|model_type|(torch_)?dtype|use_cache|return_dict|output_(attentions|hidden_states|past)"
-    r"|id2label|label2id|num_labels|problem_type|finetuning_task|task_specific_params|tokenizer_class"
-    r"|pretraining_tp|chunk_size_feed_forward|gradient_checkpointing|attn_implementation|is_decoder"
-    r"|(model_)?max_(seq_len|sequence_length|length|new_tokens)|seq_length|min_length|do_sample|early_stopping"
-    r"|num_beams|num_beam_groups|num_return_sequences|temperature|top_k|top_p|typical_p"
-    r"|(repetition|length|diversity)_penalty|(encoder_)?no_repeat_ngram_size|(begin_)?suppress_tokens"
+    r"_.*|.*_version|.*_token_ids?|model_type|(torch_)?dtype|use_cache|return_dict"
+    r"|output_(attentions|hidden_states)|id2label|label2id|num_labels|problem_type"
+    r"|pretraining_tp|chunk_size_feed_forward|gradient_checkpointing|is_decoder"
 )
+_FOR_ANY_MODEL = ("auto_map", "quantization_config")  # Transformers reads these outside a model's own file.
 _GELUS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -76,10 +76,22 @@ class Settings:
                 f"isoshard takes {' or '.join(map(repr, implemented))}"
             )
 
+    def accept_unused(self) -> None:
+        """Let through the keys that Transformers' own config and model never read, whatever their values."""
+        kind = type(self.original)
+        file = Path(getfile(kind))
+        source = file.with_name(file.name.replace("configuration_", "modeling_")).read_text("utf-8")
+        used = {
+            *re.findall(r'config(?:\.|, ")(\w+)', source),
+            *(x.name for x in fields(kind)),
+            *_FOR_ANY_MODEL,
+        }
+        self._unread = {key: None for key in self._unread if key in used}
+
     def refuse_unread(self) -> None:
         for key in self._unread:
-            value = self._values[key]
-            is_off = value is None or value is False or value == {}
+            value, default = self._values[key], getattr(type(self.original), key, None)
+            is_off = (value is None or value is False or value == {}) and not default
             if not (is_off or _DESCRIPTIVE.fullmatch(key)):
                 raise InputError(
                     f"{self._prefix}{key}={value!r:.80} is not implemented; "

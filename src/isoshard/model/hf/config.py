@@ -18,6 +18,7 @@ def read_config(path: Path) -> tuple[Architecture, torch.dtype]:
         config = parse_config(path)
         settings = Settings(config.to_dict(), original=config)
         architecture = FAMILIES[config.model_type](settings)
+        settings.accept_unused()
         settings.refuse_unread()
         return architecture, config.dtype or torch.float32
     except InputError as error:
@@ -30,6 +31,8 @@ def parse_config(path: Path) -> Any:
     try:
         values = json.loads(path.read_bytes())
         family = values.get("model_type")
+        if family == "mistral" and "layer_types" in values:  # Transformers reads it so too.
+            family = values["model_type"] = "ministral"
         if family in FAMILIES:
             return CONFIG_MAPPING[family].from_dict(values)
     except Exception as error:  # Transformers' validators raise many kinds

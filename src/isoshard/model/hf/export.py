@@ -12,6 +12,7 @@ from torch import Tensor
 from isoshard.errors import InputError, RunError
 from isoshard.files import appearing_whole
 from isoshard.model.hf.config import parse_config
+from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.rounding import round_stochastically
 from isoshard.model.hf.safetensors import WEIGHT_FILES, Entry, write_safetensors, write_weights
 from isoshard.model.hf.whole import WholeModel
@@ -33,8 +34,8 @@ def write_model(
         original = model.tensors[name].dtype if name in model.tensors else source.dtype_of(name)
         entries[name] = Entry(shape, _DTYPES.get(dtype, original))
     with appearing_whole(out, outdated=WEIGHT_FILES) as folder:
-        source.copy_description(folder)
-        if (folder / "config.json").exists():  # A model of the user's own has none.
+        if isinstance(source, ModelFolder):  # A model of the user's own has only weights.
+            source.copy_description(folder)
             _state_dtype(folder / "config.json", entries)
             _add_end_tokens(folder, end_tokens)
         write_weights(folder, entries, lambda name: _rounded(model, name, entries[name].dtype))
@@ -44,6 +45,7 @@ def write_model(
 def write_adapter(model: WholeModel, out: Path, step: int) -> None:
     """Write the LoRA adapters, unrounded."""
     assert model.lora is not None
+    assert isinstance(model.source, ModelFolder)
     arch, names = model.source.architecture, model.names(adapters=True)
     config = {
         "peft_type": "LORA",

@@ -138,11 +138,11 @@ def _weight_files(path: Path) -> list[Path]:
 def _resolve_tying(stored: dict[str, Stored], architecture: Architecture) -> dict[str, Stored]:
     """A tied weight may be stored under either name, or both."""
     names = architecture.names
-    twins = {f"{names.head}.weight": f"{names.embedding}.weight"}
-    if names.head_bias:
-        twins[f"{names.head}.bias"] = f"{names.head_bias}.bias"
+    twins = {f"{names.head}.weight": f"{architecture.head.words.name}.weight"}
+    if architecture.head.bias_name:
+        twins[f"{names.head}.bias"] = f"{architecture.head.bias_name}.bias"
     for head, name in twins.items():
-        if architecture.tied and head in stored:
+        if architecture.head.words.is_tied and head in stored:
             twin = stored.pop(head)
             if stored.setdefault(name, twin) is not twin and not stored[name].read().equal(twin.read()):
                 raise InputError(

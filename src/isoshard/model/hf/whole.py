@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isoshard.model.hf.folder import ModelFolder
+from isoshard.model.hf.source import WeightSource
 from isoshard.model.initial import initial_values
 from isoshard.parallel.tensor.lora import DOWN, UP, Lora, is_adapter
 from isoshard.parallel.weights import Fill
@@ -27,7 +27,7 @@ class Global(NamedTuple):
 class WholeModel:
     """``trained(name)`` gives a tensor that is not frozen, with the dtype and the device of ``like``."""
 
-    source: ModelFolder
+    source: WeightSource
     tensors: Mapping[str, Global]
     trained: Callable[[str], Tensor]
     like: Tensor

@@ -8,7 +8,6 @@ from torch import Tensor
 from isoshard.kernels.attention.interface import WindowSize, serving
 from isoshard.kernels.dropout import DropoutSite
 from isoshard.parallel.context.partition import RingSpans
-from isoshard.parallel.tensor.interface import Cut, TensorParallel
 
 
 class Heads(NamedTuple):
@@ -26,14 +25,6 @@ class Heads(NamedTuple):
         """Some of the query heads, and which of the KV heads they need."""
         needed = Counter(serving(self.groups)[queries.start : queries.stop])
         return Heads(self.first + queries.start, tuple(needed.values())), range(min(needed), max(needed) + 1)
-
-
-def split_heads(tp: TensorParallel, query_heads: int, kv_heads: int) -> tuple[Heads, Cut, Cut]:
-    """This rank's heads, and the cuts of query and KV heads. A KV head lies wherever it is needed."""
-    query = tp.cut(query_heads)
-    whole = Heads(0, (query_heads // kv_heads,) * kv_heads)
-    heads, needed = zip(*map(whole.part, query.spans), strict=True)
-    return heads[query.index], query, Cut(needed, query.index)
 
 
 class Attend(Protocol):

@@ -1,4 +1,4 @@
-"""The experts seam: choosing experts, and taking every token to its experts' ranks and back, none dropped."""
+"""Expert parallelism: choosing experts, and taking every token to its experts' ranks and back."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,9 +19,10 @@ from isoshard.parallel.tokens import Rows, Tokens
 
 class Routing(NamedTuple):
     experts: int
-    chosen: int  # for each token
-    renormalise: bool  # the chosen experts' shares, to add up to 1
-    balancing: float  # the balancing loss's coefficient
+    chosen: int  # This is the k of top-k.
+    renormalise: bool  # Then the chosen experts' gates add up to 1.
+    balancing: float  # This is the balancing loss's coefficient.
+    layers: int  # The balancing loss is the mean over this many layers.
 
 
 class Dispatch(NamedTuple):
@@ -34,13 +35,13 @@ class Dispatch(NamedTuple):
     def dispatch(self, x: Tensor) -> Tensor:
         return self.route.apply(x.expand(self.chosen, -1, -1).flatten(0, 1))
 
-    def combine(self, y: Tensor, shares: Tensor) -> Tensor:
-        answers = self.route.restore(y).unflatten(0, shares.t().shape)
-        return (answers * shares.t().to(y.dtype).contiguous()[..., None]).sum(dim=0)
+    def combine(self, y: Tensor, gates: Tensor) -> Tensor:
+        answers = self.route.restore(y).unflatten(0, gates.t().shape)
+        return (answers * gates.t().to(y.dtype).contiguous()[..., None]).sum(dim=0)
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertParallel:
     """Experts lie evenly on ``axis``. The ranks of ``context`` hold other parts of this rank's documents."""
 
     axis: Axis
@@ -50,7 +51,7 @@ class Experts:
     def cut(self, experts: int) -> Cut:
         return Cut.evenly(experts, self.axis.size, self.axis.rank)
 
-    def trip(self, choices: Tensor, experts: int) -> Dispatch:
+    def route(self, choices: Tensor, experts: int) -> Dispatch:
         axis, joined, cut = self.axis, self.tp.sequence, self.cut(experts)
 
         def count() -> tuple[Tensor]:
@@ -70,20 +71,21 @@ class Experts:
 
 
 class Router(nn.Module):
-    """Gives each token's experts and their shares, and adds the balancing loss's gradient in backward.
+    """It gives each token's experts and their gates, and adds the balancing loss's gradient in backward.
 
     That loss is Switch Transformer's (Fedus et al. 2021), but taken for each document, since a step's
-    counts are not known at its first backward. It is the mean over ``layers`` and the step's tokens of
+    counts are not known at its first backward. It is the mean over the layers and the step's tokens of
     ``experts * sum(f * p)``, where p is a token's probabilities and f its document's choices per token.
     """
 
-    def __init__(self, seam: Experts, name: str, hidden: int, routing: Routing, layers: int) -> None:
+    def __init__(self, ep: ExpertParallel, prefix: str, name: str, hidden: Hidden, routing: Routing) -> None:
         super().__init__()
-        self.seam, self.name, self.routing, self.layers = seam, name, routing, layers
-        self.weight = seam.tp.weight([(f"{name}.weight", (Whole(routing.experts), Hidden(hidden)))], "normal")
+        self.ep, self.prefix, self.routing = ep, prefix, routing
+        self.weight = ep.tp.weight([(f"{prefix}{name}.weight", (Whole(routing.experts), hidden))], "normal")
 
     def forward(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        routing, tp, exact = self.routing, self.seam.tp, wide(x.dtype)
+        """Map ``[tokens, hidden]`` to the chosen experts and their gates, each ``[tokens, chosen]``."""
+        routing, tp, exact = self.routing, self.ep.tp, wide(x.dtype)
         probabilities = collectives.all_reduce(
             x.to(exact) @ self.weight().to(exact).t(), tp.features
         ).softmax(1)
@@ -94,30 +96,31 @@ class Router(nn.Module):
             loss = (probabilities.detach() * slopes).sum()
             probabilities = _AddGradient.apply(probabilities, slopes * routing.balancing)
         if tp.features.rank == tp.copies.rank == 0:  # the others have the same tokens
-            tokens.tallies[self.name] = torch.cat(
+            tokens.tallies[self.prefix] = torch.cat(
                 [loss[None].double(), _histogram(choices.flatten(), routing.experts)]
             )
-        shares = probabilities.gather(1, choices)
+        gates = probabilities.gather(1, choices)
         if routing.renormalise:
-            shares = shares / shares.sum(dim=1, keepdim=True)
-        return choices, collectives.copy(shares, tp.features)
+            gates = gates / gates.sum(dim=1, keepdim=True)
+        return choices, collectives.copy(gates, tp.features)
 
     def _slopes(self, choices: Tensor, tokens: Tokens) -> Tensor:
-        """The balancing loss's derivatives by the probabilities."""
+        """Return the balancing loss's derivatives by the probabilities."""
         experts = self.routing.experts
         documents, _ = tokens.held.coordinates(choices.device)
         rows = torch.searchsorted(tokens.documents, documents)
         counts = _histogram((rows[:, None] * experts + choices).flatten(), len(tokens.documents) * experts)
-        for axis in (self.seam.tp.holders, self.seam.context):
+        for axis in (self.ep.tp.holders, self.ep.context):
             counts = axis.sum(counts).wait()
         counts = counts.view(-1, experts).double()
-        weight = self.routing.chosen * experts / (self.layers * tokens.step_tokens)
+        weight = self.routing.chosen * experts / (self.routing.layers * tokens.step_tokens)
         return (counts * weight / counts.sum(dim=1, keepdim=True))[rows]
 
 
 class _AddGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gradient: Tensor) -> Tensor:
+        """Return ``x``, of any shape, and add ``gradient`` to its gradient."""
         ctx.save_for_backward(gradient)
         return x.view_as(x)
 
@@ -127,5 +130,5 @@ class _AddGradient(torch.autograd.Function):
 
 
 def _histogram(values: Tensor, bins: int) -> Tensor:
-    """Unlike ``bincount``, it does not wait for the device."""
+    """Count as ``bincount`` does, but without waiting for the device."""
     return values.new_zeros(bins).index_add_(0, values, torch.ones_like(values))

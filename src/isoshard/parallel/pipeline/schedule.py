@@ -1,17 +1,14 @@
-"""Where a pipeline's layers lie, and the order in which each rank works (Narayanan et al. 2021).
+"""The order in which each rank of a pipeline works (Narayanan et al. 2021).
 
 The layers are cut into ``ranks * chunks`` stages, and stage s lies on rank ``s % ranks``. With one chunk
-the schedule is one-forward-one-backward, and with more it is the interleaved one.
+the schedule is 1F1B (one forward, one backward), and with more it is interleaved 1F1B.
 """
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise, permutations
+from itertools import accumulate, pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 from isoshard.mesh.layout import even_sizes
 
@@ -23,7 +20,7 @@ class Pass(NamedTuple):
 
 
 def schedule(rank: int, ranks: int, chunks: int, micro_batches: int, is_training: bool = True) -> list[Pass]:
-    """Forward passes until the first gradient can be back, and then one of each in turn."""
+    """Take forward passes until the first gradient can be back, and then one of each in turn."""
     forwards, backwards = (
         _in_rounds(is_forward, ranks, chunks, micro_batches) for is_forward in (True, False)
     )
@@ -36,7 +33,7 @@ def schedule(rank: int, ranks: int, chunks: int, micro_batches: int, is_training
 
 @lru_cache(maxsize=64)
 def arrivals(rank: int, ranks: int, chunks: int, micro_batches: int, is_training: bool) -> list[list[Pass]]:
-    """For each of the rank's passes, those whose inputs it must have begun to receive by then.
+    """List, for each of the rank's passes, those whose inputs it must have begun to receive by then.
 
     If all ranks took their passes in ticks, those are the inputs sent in earlier ticks. A GPU at times
     waits for all its sends and receives, and under any other rule two ranks could so wait for each other.
@@ -62,7 +59,7 @@ def arrivals(rank: int, ranks: int, chunks: int, micro_batches: int, is_training
 
 
 def in_flight(rank: int, ranks: int, chunks: int, micro_batches: int) -> int:
-    """The most forward passes whose activations wait on ``rank`` at once."""
+    """Count the most forward passes whose activations wait on ``rank`` at once."""
     return (ranks - 1 - rank) * min(chunks, 2) + (chunks - 1) * _rounds(ranks, micro_batches)[0] + 1
 
 
@@ -78,26 +75,3 @@ def _in_rounds(is_forward: bool, ranks: int, chunks: int, micro_batches: int) ->
         for chunk in range(chunks)[:: 1 if is_forward else -1]
         for micro_batch in range(start, stop)
     ]
-
-
-def place_layers(layers: Sequence[float], first: float, last: float, ranks: int, chunks: int) -> list[range]:
-    """Each stage's layers, at least one, given their costs and those of the embedding and the head."""
-    totals = np.cumsum([0, *layers], dtype=np.float64)
-    stages = ranks * chunks
-
-    def unevenness(counts: list[int]) -> tuple[float, ...]:
-        costs = np.diff(totals[np.cumsum([0, *counts])])
-        costs[0] += first
-        costs[-1] += last
-        by_rank = costs.reshape(chunks, ranks).sum(axis=0)
-        return tuple(round(x / totals[-1], 9) for x in (by_rank.max(), by_rank.std(), costs.std()))
-
-    counts = even_sizes(len(layers), stages)[::-1]  # later stages have fewer activations waiting
-    best, is_settled = unevenness(counts), False
-    while not is_settled:
-        is_settled = True
-        for giver, taker in permutations(range(stages), 2):
-            trial = [count - (stage == giver) + (stage == taker) for stage, count in enumerate(counts)]
-            if trial[giver] and (score := unevenness(trial)) < best:
-                counts, best, is_settled = trial, score, False
-    return [range(*pair) for pair in pairwise(accumulate(counts, initial=0))]

@@ -35,6 +35,10 @@ _KEPT: dict[str, tuple[Kind, ...]] = {"most": ("attention", "routing"), "full": 
 TokenWise = Callable[[Tensor, Tokens], Tensor]
 
 
+def tile_tokens(is_gpu: bool) -> int:
+    return TILE_TOKENS * (4 if is_gpu else 1)
+
+
 class RecomputePolicy:
     """Ranks that have the same inputs keep a share each. All wait in one buffer."""
 
@@ -71,7 +75,7 @@ class RecomputePolicy:
 
     def run_in_tiles(self, block: TokenWise, x: Tensor, tokens: Tokens) -> Tensor:
         """A segment's last block. If it will run again anyway, it runs on a tile of tokens at a time."""
-        count = math.ceil(max(tokens.sizes) * self._joined / (TILE_TOKENS * (1 if x.is_cpu else 4)))
+        count = math.ceil(max(tokens.sizes) * self._joined / tile_tokens(not x.is_cpu))
         if count <= 1 or self._mode not in _KEPT or not x.requires_grad:
             return block(x, tokens)
         # Each tile is checkpointed by itself. The layer saves only the tiles' whole input, so its own replay

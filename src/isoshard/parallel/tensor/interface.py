@@ -1,4 +1,4 @@
-"""The tensor-layout seam: all that the layers ask of however their weights and activations are cut."""
+"""All that the layers ask of tensor parallelism, however it cuts their weights and activations."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from typing import Protocol
 from torch import Tensor
 
 from isoshard.kernels.choice import KernelChoice
-from isoshard.mesh.axis import Axis
+from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.layout import even_sizes
-from isoshard.parallel.tokens import Rows, Tokens
-from isoshard.parallel.weights import Box, Fill, Region, Weight, boxes_of
+from isoshard.parallel.tokens import Rows
+from isoshard.parallel.weights import Box, Fill, Region, Scope, Weight, boxes_of
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,22 @@ Dimension = Cut | Hidden | Whole | Vocabulary
 Part = tuple[str, tuple[Dimension, ...]]  # of a global tensor; parts of one name are stacked in it
 
 
+class Exchange(Protocol):
+    """It leads from hidden activations, of ``sizes`` tokens on each holder, to whole ones on all ranks."""
+
+    @property
+    def axis(self) -> Axis: ...
+
+    @property
+    def panels(self) -> int:
+        """The tokens must go in at least this many chunks."""
+
+    def enter(self, x: Tensor, sizes: list[int]) -> Pending: ...
+
+    def leave(self, term: Tensor, sizes: list[int]) -> Pending:
+        """Sum the ranks' terms, which is the gradient of ``enter``. ``term`` may be overwritten."""
+
+
 class TensorParallel(Protocol):
     """Activations come in two forms.
 
@@ -92,30 +108,31 @@ class TensorParallel(Protocol):
     def sequence(self) -> Axis:
         """The holders whose tokens are joined in inner activations: all of them, or only this one."""
 
-    def cut(self, total: int) -> Cut: ...
+    @property
+    def columns(self) -> Axis:
+        """The ranks that split an inner dimension: a whole line, or one row of a grid."""
 
-    def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
+    def weight(self, parts: Sequence[Part], fill: Fill, scope: Scope = "layer") -> Weight:
         """This rank's share of each of the ``parts``, stacked along dimension 0."""
 
-    def embed(self, tokens: Tokens, table: Weight, frozen_id: int | None) -> Tensor:
-        """Ids to hidden. The row ``frozen_id`` gets no gradient from here."""
+    def exchange(self, hidden: Hidden) -> Exchange:
+        """Return the way between hidden activations and a vocabulary-parallel table."""
 
     def project(
         self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
     ) -> Tensor:
         """``x @ weight.T``, from hidden to inner, inner to hidden, or hidden to hidden."""
 
-    def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
-        """The hidden ``tokens.target_rows`` to ``scale`` times their summed loss, alike on every rank."""
 
-
-def own_features(tp: TensorParallel, hidden: int) -> range:
-    return Cut.evenly(hidden, tp.features.size, tp.features.rank).own
+def own_features(tp: TensorParallel, hidden: Hidden) -> range:
+    return Cut.evenly(hidden.total, tp.features.size, tp.features.rank).own
 
 
 def place_weight(
     parts: Sequence[Part],
     fill: Fill,
+    scope: Scope,
+    is_frozen: Callable[[str], bool],
     axis: Axis,
     region_of: Callable[[tuple[Dimension, ...], int], Region],
     used_alike: bool = False,
@@ -136,4 +153,4 @@ def place_weight(
             regions[rank] = (range(above + first.start, above + first.stop), *rest)
         boxes += boxes_of(name, regions, me, used_alike)
         rows += len(regions[me][0])
-    return Weight(shapes, boxes, (rows, *map(len, regions[me][1:])), fill)
+    return Weight(shapes, boxes, (rows, *map(len, regions[me][1:])), fill, scope, is_frozen(parts[0][0]))

@@ -1,5 +1,6 @@
 """Low-rank adapters (Hu et al. 2021), for any tensor layout. Only the thin middle travels."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,8 +14,19 @@ from isoshard.parallel.tokens import Rows
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # after a projection's name, as PEFT has them
 
 
+def row_name(table: str, token: int) -> str:
+    """Name a token's trained row of a frozen table."""
+    return f"{table}.{token}.trained_row"
+
+
+def row_of(name: str) -> tuple[str, int] | None:
+    """Return the name of the table's weight and the token, if ``name`` is that of a trained row."""
+    match = re.fullmatch(r"(.*)\.(\d+)\.trained_row", name)
+    return (f"{match[1]}.weight", int(match[2])) if match else None
+
+
 def is_adapter(name: str) -> bool:
-    return name.endswith((DOWN, UP))
+    return name.endswith((DOWN, UP)) or row_of(name) is not None
 
 
 class Lora(NamedTuple):
@@ -31,22 +43,22 @@ class Lora(NamedTuple):
 
 
 class Adapter(nn.Module):
-    """Gives ``scale * x @ A.T @ B.T`` for each of a ``Linear``'s targets. Targets of one name share an A."""
+    """Gives ``scale * x @ A.T @ B.T`` for each of a ``Linear``'s outputs. Outputs of one name share an A."""
 
     def __init__(
         self,
         tp: TensorParallel,
         source: Hidden | Cut,
-        targets: Sequence[tuple[str, Hidden | Cut]],
+        outputs: Sequence[tuple[str, Hidden | Cut]],
         lora: Lora,
     ) -> None:
         super().__init__()
         self.tp, self.scale = tp, lora.scale
         self.is_inward = isinstance(source, Hidden)
-        names = dict.fromkeys(name for name, _ in targets)
+        names = dict.fromkeys(name for name, _ in outputs)
         middle = Whole(lora.rank)
         self.down = tp.weight([(name + DOWN, (middle, source)) for name in names], "adapter")
-        self.up = tp.weight([(name + UP, (target, middle)) for name, target in targets], "zeros")
+        self.up = tp.weight([(name + UP, (output, middle)) for name, output in outputs], "zeros")
         self.heights = [sum(box.shape[0] for box in self.up.boxes if box.name == name + UP) for name in names]
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:

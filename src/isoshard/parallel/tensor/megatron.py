@@ -11,8 +11,8 @@ residual stream, and each is the other's gradient:
     ========  ==========================  =================
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,19 +22,26 @@ from torch import Tensor
 from isoshard.kernels.choice import KernelChoice
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.parallel.recompute.early_save import save_early, saved_by
-from isoshard.parallel.tensor.embedding import embed
-from isoshard.parallel.tensor.interface import Cut, Dimension, Hidden, Part, Vocabulary, place_weight
-from isoshard.parallel.tensor.loss import cross_entropy
+from isoshard.parallel.tensor.interface import (
+    Cut,
+    Dimension,
+    Exchange,
+    Hidden,
+    Part,
+    Vocabulary,
+    place_weight,
+)
 from isoshard.parallel.tensor.overlap import Multiply, gather_and_multiply, multiply_and_scatter
-from isoshard.parallel.tokens import Rows, Tokens
-from isoshard.parallel.weights import Fill, Region, Weight
+from isoshard.parallel.tokens import Rows
+from isoshard.parallel.weights import Fill, Region, Scope, Weight
 
 
 @dataclass(frozen=True)
 class TensorParallel1D:
     axis: Axis
     kernels: KernelChoice
-    sequence_parallel: bool = True
+    sequence_parallel: bool
+    is_frozen: Callable[[str], bool]
 
     @property
     def features(self) -> Axis:
@@ -52,18 +59,25 @@ class TensorParallel1D:
     def sequence(self) -> Axis:
         return self.holders
 
-    def cut(self, total: int) -> Cut:
-        return Cut.evenly(total, self.axis.size, self.axis.rank)
+    @property
+    def columns(self) -> Axis:
+        return self.axis
 
-    def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
+    def weight(self, parts: Sequence[Part], fill: Fill, scope: Scope = "layer") -> Weight:
         kinds = set(map(type, parts[0][1]))
         on_residual_stream = Hidden in kinds and not kinds & {Cut, Vocabulary}
         return place_weight(
-            parts, fill, self.axis, _region, on_residual_stream and not self.sequence_parallel
+            parts,
+            fill,
+            scope,
+            self.is_frozen,
+            self.axis,
+            _region,
+            on_residual_stream and not self.sequence_parallel,
         )
 
-    def embed(self, tokens: Tokens, table: Weight, frozen_id: int | None) -> Tensor:
-        return embed(tokens, table, frozen_id, self)
+    def exchange(self, hidden: Hidden) -> Exchange:
+        return self
 
     def project(
         self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
@@ -71,11 +85,8 @@ class TensorParallel1D:
         if isinstance(source, Cut):
             receipt = save_early(None if weight.is_frozen else x, weight.value)
             return _ProjectOut.apply(x, receipt, weight, self, rows)
-        tp = self if isinstance(target, Cut) else TensorParallel1D(self.axis.alone(), self.kernels)
+        tp = self if isinstance(target, Cut) else replace(self, axis=self.axis.alone())
         return _ProjectIn.apply(x, weight.value, weight, tp, rows)
-
-    def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
-        return cross_entropy(x, head, bias, tokens, scale, self, self.kernels)
 
     @property
     def panels(self) -> int:

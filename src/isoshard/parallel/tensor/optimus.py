@@ -5,7 +5,7 @@ output over the columns and by input over the rows, and every product is SUMMA's
 features, once in each row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,10 @@ from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.mesh import Grid
 from isoshard.parallel.recompute.early_save import save_early, saved_by
-from isoshard.parallel.tensor.embedding import embed
-from isoshard.parallel.tensor.interface import Cut, Dimension, Hidden, Part, Whole, place_weight
-from isoshard.parallel.tensor.loss import cross_entropy
+from isoshard.parallel.tensor.interface import Cut, Dimension, Exchange, Hidden, Part, Whole, place_weight
 from isoshard.parallel.tensor.summa import Panels
-from isoshard.parallel.tokens import Rows, Tokens
-from isoshard.parallel.weights import Fill, Region, Weight
+from isoshard.parallel.tokens import Rows
+from isoshard.parallel.weights import Fill, Region, Scope, Weight
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,7 @@ class TensorParallel2D:
     axis: Axis  # all of the grid, row after row
     grid: Grid
     kernels: KernelChoice
+    is_frozen: Callable[[str], bool]
 
     @property
     def features(self) -> Axis:
@@ -49,14 +48,15 @@ class TensorParallel2D:
     def sequence(self) -> Axis:
         return self.axis.alone()
 
-    def cut(self, total: int) -> Cut:
-        return Cut.evenly(total, self.grid.row.size, self.grid.row.rank)
+    @property
+    def columns(self) -> Axis:
+        return self.grid.row
 
-    def weight(self, parts: Sequence[Part], fill: Fill) -> Weight:
-        return place_weight(parts, fill, self.axis, self._region)
+    def weight(self, parts: Sequence[Part], fill: Fill, scope: Scope = "layer") -> Weight:
+        return place_weight(parts, fill, scope, self.is_frozen, self.axis, self._region)
 
-    def embed(self, tokens: Tokens, table: Weight, frozen_id: int | None) -> Tensor:
-        return embed(tokens, table, frozen_id, _Exchange(self.axis, self.grid, table.shape[1]))
+    def exchange(self, hidden: Hidden) -> Exchange:
+        return _Exchange(self.axis, self.grid, hidden.total)
 
     def project(
         self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
@@ -69,12 +69,10 @@ class TensorParallel2D:
         receipt = save_early(None if weight.is_frozen else operand, weight.value)
         return _Project.apply(x, operand, receipt, weight, panels, is_inward)
 
-    def loss(self, x: Tensor, head: Weight, bias: Weight | None, tokens: Tokens, scale: float) -> Tensor:
-        exchange = _Exchange(self.axis, self.grid, head.shape[1])
-        return cross_entropy(x, head, bias, tokens, scale, exchange, self.kernels)
-
     def _by_column(self, dimension: Dimension) -> Cut:
-        return dimension if isinstance(dimension, Cut) else self.cut(dimension.total)
+        if isinstance(dimension, Cut):
+            return dimension
+        return Cut.evenly(dimension.total, self.columns.size, self.columns.rank)
 
     def _region(self, dimensions: tuple[Dimension, ...], index: int) -> Region:
         row, column = divmod(index, self.grid.row.size)

@@ -1,41 +1,52 @@
-"""What the embedding and the loss share under every layout: a table whose rows are cut over all ranks.
+"""A vocabulary-parallel table, which the embedding and the head share under every layout.
 
-The table stays where it is, and the tokens visit it, a chunk at a time.
+Its rows are cut over all tensor ranks. It stays where it is, and the tokens visit it, a chunk at a time.
 """
 
-from typing import Protocol
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.layout import even_sizes
-from isoshard.parallel.tensor.interface import Cut
-from isoshard.parallel.weights import Weight
+from isoshard.parallel.tensor.interface import Cut, Hidden, TensorParallel, Vocabulary, Whole
+from isoshard.parallel.tensor.lora import row_name
+from isoshard.parallel.weights import Scope
 
 
-class Exchange(Protocol):
-    """Between hidden activations, of ``sizes`` tokens on each holder, and whole ones on all of ``axis``."""
+class VocabularyTable(nn.Module):
+    """In a frozen table, the rows of ``trained_tokens`` can be trained, as a small weight apart."""
 
-    @property
-    def axis(self) -> Axis: ...
+    def __init__(
+        self,
+        tp: TensorParallel,
+        name: str,
+        vocabulary: int,
+        hidden: Hidden,
+        scope: Scope,
+        trained_tokens: tuple[int, ...],
+    ) -> None:
+        super().__init__()
+        self.exchange, self.kernels, self.trained_tokens = tp.exchange(hidden), tp.kernels, trained_tokens
+        self.ids = Cut.evenly(vocabulary, self.exchange.axis.size, self.exchange.axis.rank)
+        self.weight = tp.weight([(f"{name}.weight", (Vocabulary(vocabulary), hidden))], "normal", scope)
+        rows = [(row_name(name, token), (Whole(1), Whole(hidden.total))) for token in trained_tokens]
+        self.trained = tp.weight(rows, "normal", scope) if rows else self.weight
 
-    @property
-    def panels(self) -> int:
-        """The fewest chunks in which to take the tokens."""
+    def value(self) -> Tensor:
+        """Return this rank's ``[ids, hidden]``, outside autograd, with the trained rows in their places."""
+        value, own = self.weight.value.data, self.ids.own
+        for index, token in enumerate(self.trained_tokens):
+            if token in own:
+                value[token - own.start] = self.trained.value.data[index]
+        return value
 
-    def enter(self, x: Tensor, sizes: list[int]) -> Pending: ...
-
-    def leave(self, term: Tensor, sizes: list[int]) -> Pending:
-        """The gradient of ``enter``: sum the ranks' terms. ``term`` may be overwritten."""
-
-
-def own_ids(table: Weight, axis: Axis) -> Cut:
-    ((total, _),) = table.shapes.values()
-    return Cut.evenly(total, axis.size, axis.rank)
+    def trained_columns(self, logits: Tensor) -> Tensor:
+        """Return those of ``[tokens, this rank's ids]`` that belong to the rows of ``self.trained``."""
+        own, absent = self.ids.own, logits.new_zeros(len(logits))
+        columns = [logits[:, token - own.start] if token in own else absent for token in self.trained_tokens]
+        return torch.stack(columns, dim=1) if columns else logits
 
 
 def in_chunks(ids: Tensor, sizes: list[int], count: int) -> list[tuple[Tensor, list[int]]]:
-    """The ids and sizes of each chunk, largest first. Chunk i takes slice i of every holder's tokens."""
+    """Return the ids and sizes of each chunk, largest first. Chunk i has slice i of every holder's tokens."""
     slices = zip(*(held.split(even_sizes(len(held), count)) for held in ids.split(sizes)), strict=True)
     return [(torch.cat(chunk), list(map(len, chunk))) for chunk in slices]

@@ -1,0 +1,171 @@
+"""The engine: one step of any network, under any objective and any layout."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, count
+
+import torch
+from torch import Tensor
+
+from isoshard.data.documents import Document
+from isoshard.engine.batches import Groups, Step, to_tokens
+from isoshard.engine.pipeline import Gradients, Pipeline
+from isoshard.engine.step_plan import plan_step
+from isoshard.errors import InputError
+from isoshard.kernels.gemm.matmul import exact_sums
+from isoshard.kernels.precision import wide
+from isoshard.kernels.random import key_of
+from isoshard.model.hf.tokenizer import MaskTokens
+from isoshard.model.network import Stage, Traits
+from isoshard.objectives.examples import to_example
+from isoshard.objectives.interface import GroupLoss, Objective
+from isoshard.options import ModelOptions
+from isoshard.parallel.parallelism import Parallelism
+from isoshard.parallel.tokens import Tokens
+from isoshard.planning.search import default_micro_tokens
+
+Batch = Sequence[Document] | Sequence[Sequence[Document]]
+
+
+class Engine:
+    """Every rank of the mesh makes the same calls with the same arguments, and gets the same results.
+
+    ``step`` counts the calls of ``backward``. With the seed, it decides the next one's dropout and masking.
+    ``targets`` is the number that the last call had. For a mixture of experts, ``backward`` also leaves its
+    ``aux_loss``, if that is on, and ``expert_tokens`` by layer and expert.
+    """
+
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        traits: Traits,
+        parallelism: Parallelism,
+        gradients: Gradients,
+        options: ModelOptions,
+        mask_tokens: MaskTokens | None = None,
+    ) -> None:
+        self.stages, self.traits, self.parallelism, self.options = stages, traits, parallelism, options
+        self.mesh, self._gradients, self._mask_tokens = parallelism.mesh, gradients, mask_tokens
+        self._pipeline = Pipeline(stages, parallelism, gradients)
+        self.step = self.targets = 0
+        self.end_tokens = set[int]()  # These ended the replies learnt so far. An export stops at them.
+        self.aux_loss: float | None = None
+        self.expert_tokens: list[list[int]] | None = None
+
+    def backward(self, batch: Batch, loss: GroupLoss | None = None, *, dropout: bool = True) -> float | None:
+        """Take the gradient of a step's loss, in place of any earlier one, and return the loss.
+
+        That is the documents' mean cross-entropy or, for groups of documents, the sum of ``loss`` over the
+        groups. A step without targets has none. The gradient includes the balancing loss's, which is off
+        when ``dropout`` is.
+        """
+        return self.start_backward(batch, loss, dropout=dropout)()
+
+    def start_backward(
+        self, batch: Batch, loss: GroupLoss | None = None, *, dropout: bool = True
+    ) -> Callable[[], float | None]:
+        """Do ``backward`` without waiting for the device. Calling the result waits, and gives the loss."""
+        groups, key = _as_groups(batch, loss), key_of(self.options.seed, self.step) if dropout else None
+        micro_batches = self._micro_batches(self._examples(groups, key), loss, key)
+        self.step, self.aux_loss, self.expert_tokens = self.step + 1, None, None
+        self.end_tokens.update(*(document.end_tokens for group in groups for document in group))
+        self._gradients.clear_gradient(len(micro_batches))
+        if not self.targets:
+            return lambda: None
+        with torch.enable_grad(), exact_sums():
+            total = self._total(self._pipeline.train(micro_batches))
+        tallies = self._tallies(micro_batches)
+
+        def read() -> float:
+            if tallies is not None:
+                table = tallies.cpu()
+                self.aux_loss = table[:, 0].sum().item() if self.traits.has_balancing_loss else None
+                self.expert_tokens = table[:, 1:].long().tolist()
+            return total.item()
+
+        return read
+
+    def evaluate(self, batch: Batch, loss: GroupLoss | None = None) -> float | None:
+        """Return the loss that ``backward`` would, but without dropout and without a gradient."""
+        total = self._forward(self._examples(_as_groups(batch, loss), None), loss)
+        return total.item() if self.targets else None
+
+    def logprobs(self, documents: Sequence[Document]) -> list[Tensor]:
+        """Return the log-probabilities of each document's targets, without dropout and without a gradient."""
+        groups, mesh = self._examples(_as_groups(documents, None), None), self.mesh
+        sizes = [example.targets for (example,) in groups.values()]
+        starts = list(accumulate(sizes, initial=0))
+        found = torch.zeros(self.targets, dtype=wide(self.parallelism.dtype), device=mesh.device)
+
+        def keep(number: int, logprobs: list[Tensor]) -> Tensor:
+            if mesh.tp.rank == mesh.context.rank == 0:  # The others have the same ones.
+                found[starts[number] : starts[number + 1]] = logprobs[0]
+            return found.new_zeros(())
+
+        self._forward(groups, keep)
+        return list(mesh.world.sum(found).wait().split(sizes)) if sizes else []
+
+    @torch.no_grad()
+    def _forward(self, groups: Groups, loss: GroupLoss | None) -> Tensor:
+        with exact_sums():
+            return self._total(self._pipeline.evaluate(self._micro_batches(groups, loss, None)))
+
+    def _examples(self, groups: Sequence[Sequence[Document]], step_key: int | None) -> Groups:
+        numbers = count()
+        examples = {
+            index: [to_example(x, next(numbers), self.traits, self._mask_tokens, step_key) for x in group]
+            for index, group in enumerate(groups)
+        }
+        self.targets = sum(example.targets for group in examples.values() for example in group)
+        return examples
+
+    def _micro_batches(self, groups: Groups, loss: GroupLoss | None, step_key: int | None) -> list[Tokens]:
+        scale, mesh, cost = 1 / max(self.targets, 1), self.mesh, self.traits.cost
+        objective: Objective = (
+            (lambda x: x.sum_over_groups(loss)) if loss else lambda x: x.cross_entropy(scale)
+        )
+        tokens = sum(len(example) for group in groups.values() for example in group)
+        step = Step(objective, step_key, tokens, self.targets)
+        # Under the plain loss, a document without targets matters only to the balancing loss.
+        needs_all = loss is not None or self.traits.has_balancing_loss
+        useful = [item for item in groups.items() if needs_all or item[1][0].targets]
+        costs = [sum(cost.document(len(x), x.targets) for x in group) for _, group in useful]
+        replicas = mesh.layout.peers(mesh.rank, "ep", "fsdp", "dp")
+        limit = self.options.micro_tokens or self._default_micro_tokens(step.tokens // len(replicas))
+        plan = plan_step(costs, [sum(map(len, group)) for _, group in useful], len(replicas), limit)
+        return [
+            to_tokens(dict(useful[index] for index in indices), step, self.traits, self.parallelism)
+            for indices in plan[replicas.index(mesh.rank)]
+        ]
+
+    def _default_micro_tokens(self, replica_tokens: int) -> int:
+        most, stages = (
+            default_micro_tokens(self.mesh.layout, self.mesh.device.type != "cpu"),
+            self.mesh.pp.size,
+        )
+        # A pipeline idles unless it has several micro-batches for each of its ranks.
+        return most if stages == 1 else min(most, max(most // 8, replica_tokens // (4 * stages)))
+
+    def _total(self, losses: list[Tensor]) -> Tensor:
+        """Sum the ranks' losses. A tensor axis's ranks all have its loss, so only the first counts."""
+        counted = [loss.double() for loss in losses if self.mesh.tp.rank == 0]
+        own = torch.stack([torch.zeros((), dtype=torch.float64, device=self.mesh.device), *counted]).sum()
+        return self.mesh.world.sum(own).wait()
+
+    def _tallies(self, micro_batches: list[Tokens]) -> Tensor | None:
+        """Return a row for each expert layer, with its balancing loss and then its experts' tokens."""
+        if not (routers := self.traits.routers):
+            return None
+        shape = len(routers), 1 + max(routing.experts for routing in routers.values())
+        table = torch.zeros(shape, dtype=torch.float64, device=self.mesh.device)
+        rows = dict(zip(routers, table, strict=True))
+        for tokens in micro_batches:
+            for prefix, tally in tokens.tallies.items():
+                rows[prefix][: len(tally)] += tally
+        return self.mesh.world.sum(table).wait()
+
+
+def _as_groups(batch: Batch, loss: GroupLoss | None) -> list[Sequence[Document]]:
+    groups = [[item] if isinstance(item, Document) else item for item in batch]
+    if loss is None and any(len(group) != 1 for group in groups):
+        raise InputError("groups of documents need a loss; give loss=, or a flat list of documents")
+    return groups

@@ -1,0 +1,22 @@
+"""What an objective is: a function from a micro-batch's predictions to its term of the step's loss."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+# It takes a group's number in its step and, for each of its documents, the targets' log-probabilities.
+GroupLoss = Callable[[int, list[Tensor]], Tensor]
+
+
+class Predictions(Protocol):
+    """Each method returns this rank's term, so an objective may add them but needs to know no layout."""
+
+    def cross_entropy(self, scale: float) -> Tensor:
+        """Return ``scale`` times the targets' summed cross-entropy, whose gradient is the cheapest."""
+
+    def sum_over_groups(self, loss: GroupLoss) -> Tensor:
+        """Return the sum of ``loss`` over the micro-batch's groups, each of which it is given whole."""
+
+
+Objective = Callable[[Predictions], Tensor]
