@@ -63,7 +63,7 @@ _HOMES = {
     "Optimizer": "engine.optim.optimizer",
     "Verdict": "commands.verdict",
     "balance": "parallel.balancing.balance",
-    "load_data": "data.cache",
+    "load_data": "commands.load_data",
     "recompute": "parallel.recompute.checkpointing",
     "run": "mesh.launch.run",
     "verify": "commands.verdict",

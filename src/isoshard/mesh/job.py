@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
 from isoshard.errors import RunError
 from isoshard.mesh.axis import Axis
@@ -35,8 +34,8 @@ class Job:
         self._machines = self.gather_objects(os.environ.get("GROUP_RANK"))
 
     @classmethod
-    def join(cls, device_type: str, fail: Callable[[RunError], None], store: Any | None = None) -> "Job":
-        """Join the job that torchrun's variables describe, meeting at ``store`` or where they say.
+    def join(cls, device_type: str, fail: Callable[[RunError], None], store: Any) -> "Job":
+        """Join the job that torchrun's variables describe, meeting at ``store``.
 
         If the job gets stuck, another thread calls ``fail``, which must end the process.
         """
@@ -48,7 +47,6 @@ class Job:
             torch.cuda.set_device(device)
         if not dist.is_initialized() and size > 1:
             backend = _backend(device, one_machine=os.environ.get("LOCAL_WORLD_SIZE") == str(size))
-            store = _meet(rank, size) if store is None else store
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=size, timeout=_timeout(device)
             )
@@ -108,17 +106,6 @@ class Job:
         transport = group.transport if shared else GroupTransport(group)
         name = group.group_name
         return Axis(ranks.index(self.rank), len(ranks), ranks, self.device, group, transport, self.log, name)
-
-
-def _meet(rank: int, size: int) -> Any:
-    """The job's store, once all ranks have come. Some machines may first download or tokenise for hours."""
-    store, _, _ = next(rendezvous("env://", rank, size, timeout=timedelta(days=1)))
-    attempt = f"isoshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    store = dist.PrefixStore(attempt, store)  # type: ignore[attr-defined]
-    if store.add("arrived", 1) == size:
-        store.set("all", "")
-    store.wait(["all"], timedelta(days=1))
-    return store
 
 
 def _timeout(device: torch.device) -> timedelta:

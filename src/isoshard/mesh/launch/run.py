@@ -1,14 +1,10 @@
 """``isoshard.run``: start local ranks, or join torchrun's."""
 
-import atexit
-import gc
-import os
 import pickle
 import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,12 +13,13 @@ import torch
 
 from isoshard.errors import InputError, RunError
 from isoshard.mesh.job import Job
+from isoshard.mesh.launch.join import run_joined
 from isoshard.mesh.launch.spawn import small_kernel_caches, stop_prestarted, take_supervisor
-from isoshard.mesh.launch.torchrun import end_with_torchrun, launched_ranks
+from isoshard.mesh.launch.torchrun import launched_ranks
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import choose_device, require_devices
 from isoshard.mesh.mesh import Mesh
-from isoshard.mesh.watchdog import say, timeout_seconds
+from isoshard.mesh.watchdog import timeout_seconds
 
 T = TypeVar("T")
 
@@ -46,8 +43,7 @@ def run(
         return main(Mesh(layout, job), *args, **kwargs)
 
     if launched_ranks() is not None:
-        job = _joined(device)
-        return [pickle.loads(result) for result in job.gather_objects(cloudpickle.dumps(task(job)))]
+        return run_joined(task, device)
     if layout.ranks == 1:
         stop_prestarted()
         return [task(Job(torch.device(device)))]
@@ -58,27 +54,6 @@ def run(
         )
     require_devices(device, layout.ranks)
     return _run_locally(task, layout.ranks, device)
-
-
-@cache
-def _joined(device: str) -> Job:
-    end_with_torchrun()
-    job = Job.join(device, _end_now)
-    atexit.register(_leave_joined, device)
-    return job
-
-
-def _end_now(error: RunError) -> None:
-    say(error)
-    os._exit(1)
-
-
-def _leave_joined(device: str) -> None:
-    # Gloo's threads end only when nothing refers to their group, and one that outlives the interpreter
-    # aborts the process.
-    _joined(device).leave()
-    _joined.cache_clear()
-    gc.collect()
 
 
 def _run_locally(task: Callable[[Job], T], ranks: int, device: str) -> list[T]:

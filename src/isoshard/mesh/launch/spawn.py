@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from isoshard.mesh.launch.torchrun import launched_ranks
 
@@ -35,13 +35,17 @@ def small_kernel_caches() -> Iterator[None]:
 @contextmanager
 def preparing_for_ranks() -> Iterator[None]:
     """Run a command that will start ranks or be one. Its supervisor starts now, if that can save time."""
-    with small_kernel_caches():
-        if launched_ranks() is None and "torch" not in sys.modules:
+    with small_kernel_caches(), ExitStack() as stack:
+        stack.callback(stop_prestarted)
+        if launched_ranks() is not None:
+            # PyTorch would warn with a C++ stack for each call to a store that has gone.
+            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+            from isoshard.mesh.launch.join import taking_part
+
+            stack.enter_context(taking_part())
+        elif "torch" not in sys.modules:
             _waiting.append(take_supervisor())
-        try:
-            yield
-        finally:
-            stop_prestarted()
+        yield
 
 
 def stop_prestarted() -> None:

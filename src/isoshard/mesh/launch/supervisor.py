@@ -27,6 +27,7 @@ import torch
 import torch.distributed as dist
 
 from isoshard.errors import PeerLostError, RunError
+from isoshard.mesh.heartbeat import Heartbeat
 from isoshard.mesh.job import Job
 from isoshard.mesh.machine import cores, keep_freed_memory
 
@@ -104,10 +105,13 @@ def _be_rank(
     try:
         task = pickle.loads((folder / "task").read_bytes())
         store = dist.FileStore(str(folder / "store"), ranks)  # type: ignore[attr-defined]
-        job = Job.join(device, end_now, store)
-        keep_freed_memory(job.device)
-        result = task(job)
+        heartbeat = Heartbeat(store, rank, ranks)
+        with heartbeat.beating(end_now):
+            job = Job.join(device, end_now, store)
+            keep_freed_memory(job.device)
+            result = task(job)
         (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))
+        heartbeat.retire()
         job.leave()
     except Exception as error:
         errors.send_bytes(_report(error))

@@ -11,6 +11,11 @@ def launched_ranks() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
+def has_agent_store() -> bool:
+    """Return whether torchrun hosts the job's store. Otherwise rank 0 must."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 @cache
 def end_with_torchrun() -> None:
     """Its ranks would otherwise outlive it."""
