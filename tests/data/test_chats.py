@@ -321,3 +321,13 @@ def test_a_model_may_have_a_template_of_its_own_for_tools(load):
         1
     ]
     assert [targets for _, targets in learnt] == ["a<end>", '@tide{"port": "Orvane"}</s>']
+
+
+def test_an_unlearnt_reply_that_shares_a_turn_stays_unlearnt(load):
+    template = (
+        "{% for m in messages %}{{ m.content }}{% if m.role == 'user' %}:"
+        "{% elif loop.last or loop.nextitem.role == 'user' %}<end>{% endif %}{% endfor %}"
+    )
+    assert load(messages(user("q"), reply("a"), reply("bad", weight=0)), template=template)[1] == [
+        ("q:", "a<end>")
+    ]

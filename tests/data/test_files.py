@@ -9,6 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from data_rows import call, chat, contents, user, write_rows
+from tokenizer import simple_template
 
 from isoshard import InputError, load_data
 from isoshard.data.cache import prepare
@@ -241,3 +242,13 @@ def test_a_document_knows_its_file_and_line(model):
     assert data.notes()[0] == "1 rows lost their end to --seq-len 4"
     renamed = first.rename(model.parent / "c.jsonl")
     assert load_data([renamed, second], model, seq_len=4).place(0) == f"{renamed}, line 2"
+
+
+def test_a_parquet_map_is_an_object(load, model):
+    row = chat("q", "a") | {"chat_template_kwargs": {"title": "Sir"}}
+    expected, learnt = load(row, template=simple_template(before="{{ title }}"))
+    arguments = pyarrow.array([[("title", "Sir")]], pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    table = pyarrow.table({"messages": [row["messages"]], "chat_template_kwargs": arguments})
+    pyarrow.parquet.write_table(table, model.parent / "table.parquet")
+    assert learnt[0][0].startswith("Sir<turn>")
+    assert load_data(model.parent / "table.parquet", model).digest == expected.digest

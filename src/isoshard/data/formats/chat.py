@@ -165,7 +165,8 @@ class _Rendering:
         if _reopens(prompt, text) or (has_reasoning(message) and prompt.rstrip().endswith(THINK_CLOSE)):
             return None
         earlier = None
-        if closing:
+        # Some templates join successive replies into one turn, with one closing token.
+        if closing and self._messages[index + 1]["role"] != "assistant":
             # Other speakers' text cannot hold the closing token, but the reply's own can.
             *parts, rest = text.split(closing, message["content"].count(closing) + 1)
             if parts and not missing_part(message, closing.join(parts)):

@@ -202,9 +202,9 @@ def _parquet(path: Path) -> RowStream:
             pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as file,
         ):
             columns = [name for name in file.schema_arrow.names if name in FIELDS] or None
-            nested = [field.name for field in file.schema_arrow if "struct<" in str(field.type)]
+            nested = [field.name for field in file.schema_arrow if re.search("struct<|map<", str(field.type))]
             batches = file.iter_batches(64, columns=columns)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+            rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
                 yield (
                     Place(path, number),
@@ -216,6 +216,8 @@ def _parquet(path: Path) -> RowStream:
 
 def _without_nulls(value: Any) -> Any:
     """Parquet gives each object every key that any object of its column has, with a null for a value."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):  # A map comes as pairs.
+        value = dict(value)
     if isinstance(value, dict):
         return {name: _without_nulls(member) for name, member in value.items() if member is not None}
     return [_without_nulls(member) for member in value] if isinstance(value, list) else value
