@@ -35,7 +35,7 @@ def load_data(
     seq_len: int | None = None,
     chat_template: Source | None = None,
 ) -> Dataset:
-    """Returns the documents in ``files``, as ``model`` tokenises them. Call it before ``run``.
+    """Return the documents in ``files``, as ``model`` tokenises them. Call it before ``run``.
 
     ``chat_template`` is a Jinja file or another model, whose template takes the place of the model's own.
     """
@@ -47,7 +47,7 @@ def load_data(
 def prepare(
     paths: Sequence[Path], model: ModelFolder, seq_len: int | None, split: Split = "train"
 ) -> Dataset:
-    """Returns the documents of ``paths``, from the cache if it has them. A folder gives its ``split``."""
+    """Return the documents of ``paths``, from the cache if it has them. A folder gives its ``split``."""
     piece = piece_length(model, seq_len)
     paths, skipped = find_files(paths, split)
     root = cache_root()
@@ -70,7 +70,7 @@ def prepare(
 
 
 def piece_length(model: ModelFolder, seq_len: int | None) -> int:
-    """Returns the length into which plain text is cut."""
+    """Return the length into which plain text is cut."""
     limit = model.architecture.max_positions
     if seq_len is not None and not 2 <= seq_len <= limit:
         raise InputError(
@@ -120,7 +120,7 @@ def _digest(path: Path) -> str:
 
 
 def _sound_totals(folder: Path) -> dict[str, Any] | None:
-    """Returns the totals of a cache entry, unless it is missing or any of its files is damaged."""
+    """Return the totals of a cache entry, unless it is missing or any of its files is damaged."""
     try:
         totals = json.loads((folder / _TOTALS_FILE).read_bytes())
         return totals if totals.pop("checksum") == _checksum(folder, totals) else None

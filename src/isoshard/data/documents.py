@@ -17,7 +17,7 @@ Integers = NDArray[np.int64]
 
 
 class Place(NamedTuple):
-    """Where a row stands in its file. The numbers count from 1, and 0 means that the file has none."""
+    """A place says where a row stands in its file. The numbers count from 1, and 0 means none."""
 
     file: Path
     row: int = 0
@@ -132,7 +132,7 @@ class Dataset(Sequence[Document]):
         return Dataset, tuple(getattr(self, one.name) for one in fields(self))
 
     def place(self, index: int) -> str:
-        """Returns the file and the line of the row that document ``index`` came from."""
+        """Return the file and the line of the row that document ``index`` came from."""
         places = np.memmap(self.folder / self.PLACES_FILE, dtype="<i8", mode="r").reshape(-1, 3)
         file, row, line = places[
             np.searchsorted(self._row_ends, range(len(self))[index], side="right")
@@ -140,7 +140,7 @@ class Dataset(Sequence[Document]):
         return str(Place(self.files[file], row, line))
 
     def notes(self) -> list[str]:
-        """Returns a line for each way in which the documents are not simply the files' rows."""
+        """Return a line for each way in which the documents are not simply the files' rows."""
         notes = []
         if skipped := self.skipped_files:
             names = ", ".join(map(str, skipped[:3])) + ", ..." * (len(skipped) > 3)
@@ -155,12 +155,12 @@ class Dataset(Sequence[Document]):
         return notes
 
     def steps(self, batch_tokens: int, epoch: int = 0, seed: int | None = None) -> Iterator[list[Document]]:
-        """Yields one epoch's steps, shuffled if ``seed`` is given."""
+        """Yield one epoch's steps, shuffled if ``seed`` is given."""
         for indices in self.step_indices(batch_tokens, epoch, seed):
             yield [self[index] for index in indices.tolist()]
 
     def step_indices(self, batch_tokens: int, epoch: int, seed: int | None) -> Iterator[Integers]:
-        """Yields each step's documents. A step takes the next whole rows that fit, and at least one."""
+        """Yield each step's documents. A step takes the next whole rows that fit, and at least one."""
         order = np.arange(len(self._row_ends))
         if seed is not None:
             # NumPy promises that this generator, unlike its newer ones, never changes its numbers.

@@ -19,7 +19,7 @@ _SPLIT_WORDS = {
 
 
 class DataFiles(NamedTuple):
-    """The files to read, and those of a folder that belong to another split."""
+    """The ``skipped`` files are those of a folder that belong to another split."""
 
     used: tuple[Path, ...]
     skipped: tuple[Path, ...]
@@ -57,7 +57,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _splits(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
-    """Returns the split that each file's path names, if it names one.
+    """Return the split that each file's path names, if it names one.
 
     Beside a train split, any word of the path counts. Otherwise a name must say nothing else, so that a
     corpus keeps its "test-pilots.txt".
@@ -72,7 +72,7 @@ def _splits(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
 
 
 def _words(name: str) -> list[str]:
-    """Returns the words of a name, without its shard's number and its extension."""
+    """Return the words of a name, without its shard's number and its extension."""
     return re.findall(r"[^\W\d_]+", re.sub(r"\d-of-\d.*|\.\w+(\.gz)?$", "", name.lower()))
 
 

@@ -9,7 +9,7 @@ from isoshard.model.hf.tokenizer import MaskTokens
 
 
 def possible_targets(document: Document, model: ModelFacts) -> int:
-    """Counts the document's targets, or the tokens that masking can make into targets."""
+    """Count the document's targets, or the tokens that masking can make into targets."""
     if model.causal:
         return document.targets
     is_possible = document.labels != IGNORED if document.has_labels else maskable(document, model.mask_tokens)

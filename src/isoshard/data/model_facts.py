@@ -8,6 +8,8 @@ from isoshard.model.hf.tokenizer import MaskTokens
 
 
 class ModelFacts(NamedTuple):
+    """The readers know a model only by these, whatever its family."""
+
     tokenizer_folder: Path
     vocabulary: int
     max_positions: int

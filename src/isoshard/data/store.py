@@ -26,7 +26,7 @@ _ROW_CHARACTERS = 64  # A row costs this much besides its text.
 def write_dataset(
     folder: Path, paths: Sequence[Path], model: ModelFacts, seq_len: int | None, piece: int
 ) -> dict[str, Any]:
-    """Writes the documents of ``paths`` and returns their totals. Plain text is cut into ``piece`` tokens."""
+    """Write the documents of ``paths`` and return their totals. Plain text is cut into ``piece`` tokens."""
     encoder, file_numbers = Encoder(model), {path: number for number, path in enumerate(paths)}
     counts = Counter(tokens=0, targets=0, truncated=0, split_rows=0)
     digest, documents = hashlib.sha256(), 0
@@ -63,7 +63,7 @@ def write_dataset(
 def _fitted(
     row: Iterable[Document], place: Place, model: ModelFacts, seq_len: int | None, counts: Counter[str]
 ) -> Iterator[Document]:
-    """Yields a row's documents within the length limit, and counts their targets and whether it cut any."""
+    """Yield a row's documents within the length limit, and count their targets and whether it cut any."""
     limit, is_cut = seq_len or model.max_positions, False
     with _located(place):
         for number, document in enumerate(row):
@@ -85,7 +85,7 @@ def _fitted(
 
 
 def _rows(paths: Sequence[Path], encoder: Encoder, piece: int) -> Iterator[tuple[Place, Iterable[Document]]]:
-    """Yields each row's place and documents. Each piece of a plain text counts as a row."""
+    """Yield each row's place and documents. Each piece of a plain text counts as a row."""
     left = np.empty(0, dtype=np.int64)
     for batch in _batches(paths, encoder):
         for (place, part), documents in zip(batch, encoder.encode([part for _, part in batch]), strict=True):

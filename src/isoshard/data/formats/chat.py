@@ -35,21 +35,21 @@ _NUMBERED_MARKER = re.compile(rf"{MARKER}(-?\d+)x")
 
 
 class Transcript(NamedTuple):
-    """A rendered chat, and the characters of each reply that is learnt in it, in order."""
+    """A transcript is a rendered chat, with the span of characters of each reply that is learnt in it."""
 
     text: str
     replies: list[Span]
 
 
 class Transcriber:
-    """Applies the rule under one template."""
+    """A transcriber applies the rule under one template."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._shown: dict[Any, set[int]] = {}
 
     def transcripts(self, chat: Chat) -> Iterator[Transcript]:
-        """Yields the chat's transcripts, the last first, and refuses a chat of which they lose a part."""
+        """Yield the chat's transcripts, the last first, and refuse a chat of which they lose a part."""
         messages = [self.template.adapted(one, number) for number, one in enumerate(chat.messages, start=1)]
         rendering = _Rendering(self.template, messages, chat.arguments)
         if not chat.learnt:
@@ -69,7 +69,7 @@ class Transcriber:
             raise InputError(_left_out("the row's list of tools"))
 
     def _shown_before(self, index: int, messages: list[Message], arguments: dict[str, Any]) -> set[int]:
-        """Returns the messages that reply ``index`` is shown, which a marker in each one's place tells."""
+        """Return the messages that reply ``index`` is shown, which a marker in each one's place tells."""
         roles = tuple((one["role"], bool(one["content"]), "tool_calls" in one) for one in messages[:index])
         shape = roles, repr(arguments | {"tools": bool(arguments.get("tools"))})
         if shape not in self._shown:
@@ -84,7 +84,7 @@ class Transcriber:
 
 
 class _Rendering:
-    """One chat under one template."""
+    """A rendering finds the replies of one chat under one template."""
 
     def __init__(self, template: ChatTemplate, messages: list[Message], arguments: dict[str, Any]) -> None:
         self._template, self._messages, self._arguments = template, messages, arguments
@@ -94,7 +94,7 @@ class _Rendering:
         return self._render(self._messages)
 
     def transcripts(self, learnt: list[int]) -> Iterator[tuple[int, Transcript]]:
-        """Yields each transcript with the index of its last reply."""
+        """Yield each transcript with the index of its last reply."""
         text = self.whole
         found: list[tuple[int, Span]] = []  # These are the replies in the text, the last first.
         for index in reversed(learnt):
@@ -117,7 +117,7 @@ class _Rendering:
         yield found[0][0], Transcript(text, [span for _, span in reversed(found)])
 
     def prompt(self, index: int) -> str:
-        """Returns the prompt that reply ``index`` would get in use."""
+        """Return the prompt that reply ``index`` would get in use."""
         try:
             return self._render(self._messages[:index], prompts=True)
         except InputError:
@@ -131,7 +131,7 @@ class _Rendering:
         return text.partition(MARKER)[0].removesuffix(reply.partition(MARKER)[0])
 
     def _found_abridged(self, index: int, text: str, later: int, later_span: Span) -> Span | None:
-        """Finds reply ``index`` in ``text`` from where the ``later`` one stands, in constant time.
+        """Find reply ``index`` in ``text`` from where the ``later`` one stands, in constant time.
 
         The chat is abridged to its opening and the messages around the reply. If the two replies' prompts
         then differ by just what ``text`` has before the later one, that gives the place.
@@ -155,12 +155,12 @@ class _Rendering:
 
     @cached_property
     def _opening(self) -> list[Message]:
-        """Returns the messages through the user's first."""
+        """Return the messages through the user's first."""
         count = len(list(takewhile(lambda one: one["role"] != "user", self._messages)))
         return self._messages[: count + 1]
 
     def _reply_at_start(self, text: str, before: list[Message], index: int, prompt: str) -> str | None:
-        """Returns the start of ``text`` that is the whole of reply ``index``, if there is one."""
+        """Return the start of ``text`` that is the whole of reply ``index``, if there is one."""
         message, closing = self._messages[index], self._template.earlier_closing
         if _reopens(prompt, text) or (has_reasoning(message) and prompt.rstrip().endswith(THINK_CLOSE)):
             return None
@@ -182,7 +182,7 @@ class _Rendering:
         return None
 
     def _reply(self, before: list[Message], index: int, prompt: str) -> str:
-        """Returns what the model must write after ``prompt`` to give reply ``index``."""
+        """Return what the model must write after ``prompt`` to give reply ``index``."""
         message = self._messages[index]
         is_last = len(before) == len(self._messages) - 1
         text = self.whole if is_last else self._render([*before, message])
@@ -206,7 +206,7 @@ class _Rendering:
         return self._template.ended(reply, "tool_calls" in message)
 
     def _aligned(self, before: list[Message], message: Message, is_verbatim: bool = False) -> tuple[str, str]:
-        """Returns what only the prompt has at its end, and the reply, where the prompt is no prefix.
+        """Return what only the prompt has at its end, and the reply, where the prompt is no prefix.
 
         Earlier text can differ between the two renderings, so they are compared from the end of the
         previous message on. ``is_verbatim`` keeps the content from a template that would cut it.
@@ -233,7 +233,7 @@ class _Rendering:
 
 
 def _reopens(prompt: str, reply: str) -> bool:
-    """Tells whether the reply opens the reasoning block that its prompt has just opened."""
+    """Tell whether the reply opens the reasoning block that its prompt has just opened."""
     return reply.lstrip().startswith(THINK_OPEN) and prompt.rstrip().endswith(THINK_OPEN)
 
 

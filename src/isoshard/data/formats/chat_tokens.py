@@ -22,14 +22,14 @@ _PROMPT_END_CHARACTERS, _PROMPT_END_TOKENS = 48, 3
 
 
 class RenderedChat(NamedTuple):
-    """A row's transcripts, with the encoder that made them."""
+    """These are a row's transcripts, with the encoder that made them."""
 
     encoder: "ChatEncoder"
     transcripts: list[Transcript]
 
 
 class ChatEncoder:
-    """Encodes chats under one template.
+    """It encodes chats under one template.
 
     A turn token in the text of a user, a system or a tool goes through the template in disguise, with a
     noncharacter for its first character. That keeps its length, and so the places of the replies.
@@ -56,7 +56,7 @@ class ChatEncoder:
         return RenderedChat(self, transcripts[::-1])
 
     def documents(self, transcript: Transcript, encoding: Encoding) -> Iterator[Document]:
-        """Yields the transcript's document, after one for each reply whose start merges with its prompt.
+        """Yield the transcript's document, after one for each reply whose start merges with its prompt.
 
         ``encoding`` is the tokenizer's for the transcript's text.
         """
@@ -85,7 +85,7 @@ class ChatEncoder:
         return labelled(ids, replies)
 
     def _continuation(self, text: str) -> list[int]:
-        """Returns the tokens of ``text`` without the space that some tokenizers put before a text."""
+        """Return the tokens of ``text`` without the space that some tokenizers put before a text."""
         return self._encode(_NONCHARACTER + text)[0][len(self._encode(_NONCHARACTER)[0]) :]
 
     def _disguised(self, value: Any) -> Any:
@@ -113,7 +113,7 @@ class ChatEncoder:
 
     @cached_property
     def _spelling_out(self) -> tuple[Tokenizer, dict[int, int]]:
-        """Returns a tokenizer that spells turn tokens out, and the real id of each disguise that it knows."""
+        """Return a tokenizer that spells turn tokens out, and the real id of each disguise that it knows."""
         description = json.loads(self._backend.to_str())
         for token in description["added_tokens"]:
             token["special"] = token["content"] in self._disguises
@@ -129,7 +129,7 @@ class ChatEncoder:
 
 
 def token_span(encoding: Encoding, start: int, stop: int) -> Span:
-    """Returns the range of the tokens that hold any of the characters from ``start`` to ``stop``."""
+    """Return the range of the tokens that hold any of the characters from ``start`` to ``stop``."""
     tokens = range(len(encoding))
 
     def characters(token: int) -> Span:
@@ -141,7 +141,7 @@ def token_span(encoding: Encoding, start: int, stop: int) -> Span:
 
 
 def labelled(ids: list[int], targets: list[Span]) -> Document:
-    """Returns a document whose targets are the given ranges of its tokens."""
+    """Return a document whose targets are the given ranges of its tokens."""
     array, labels = np.array(ids, dtype=np.int64), np.full(len(ids), IGNORED)
     for first, end in targets:
         labels[first:end] = array[first:end]

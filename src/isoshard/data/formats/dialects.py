@@ -28,7 +28,7 @@ _RESERVED_ARGUMENTS = (
 
 
 def present(fields: Fields) -> Fields:
-    """Drops the nulls, with which a table fills the columns that a row lacks."""
+    """Drop the nulls, with which a table fills the columns that a row lacks."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -45,7 +45,7 @@ def string(value: Any, name: str) -> str:
 
 
 def decoded(value: Any, name: str) -> Any:
-    """Returns ``value``, or what it holds if it is JSON inside a string."""
+    """Return ``value``, or what it holds if it is JSON inside a string."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
@@ -53,7 +53,7 @@ def decoded(value: Any, name: str) -> Any:
 
 
 def to_chat(fields: Fields, kind: str) -> Chat:
-    """Returns the chat of a row. ``kind`` is the field that holds it, or its last part."""
+    """Return the chat of a row. ``kind`` is the field that holds it, or its last part."""
     prompt: list[Fields] = []
     if kind == "instruction":
         turns = _alpaca(fields)
@@ -94,7 +94,7 @@ def _template_arguments(fields: Fields) -> Fields:
 
 
 def _objects(value: Any, name: str, holding: str) -> list[Fields]:
-    """Returns a list of objects. The list, or each object, may be JSON inside a string."""
+    """Return a list of objects. The list, or each object, may be JSON inside a string."""
 
     def opened(item: Any) -> Any:
         return decoded(item, name) if isinstance(item, str) and item.lstrip().startswith(("[", "{")) else item
@@ -152,7 +152,7 @@ def _message(turn: Fields, number: int) -> Message:
 
 
 def _tool_calls(calls: Any, function_call: Any, number: int) -> list[Fields]:
-    """Returns a message's calls, whether it has ``tool_calls`` or the older ``function_call``."""
+    """Return a message's calls, whether it has ``tool_calls`` or the older ``function_call``."""
     name = f"the tool calls of message {number}"
     calls, functions = decoded(calls or None, name) or [], decoded(function_call or None, name) or []
     calls = _objects(calls, name, "a name and arguments") if calls else []
@@ -164,7 +164,7 @@ def _tool_calls(calls: Any, function_call: Any, number: int) -> list[Fields]:
 
 
 def _is_text(content: Any) -> bool:
-    """Tells text, or a list of content parts, from a tool's result that is data."""
+    """Tell text, or a list of content parts, from a tool's result that is data."""
     if not isinstance(content, list):
         return isinstance(content, str)
     kinds = (*_TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio", "video")

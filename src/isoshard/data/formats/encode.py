@@ -21,7 +21,7 @@ from isoshard.model.hf.tokenizer import load_tokenizer
 
 
 class Completion(NamedTuple):
-    """A prompt and its completion as one text, whose targets begin at character ``start``."""
+    """A prompt and its completion are one text, whose targets begin at character ``start``."""
 
     text: str
     start: int
@@ -32,19 +32,19 @@ Part = TextChunk | Completion | RenderedChat | list[Document]
 
 
 def size_of(part: Part) -> int:
-    """Returns the part's characters, or its tokens if it has no text."""
+    """Return the part's characters, or its tokens if it has no text."""
     return sum(map(len, part if isinstance(part, list) else _texts(part)))
 
 
 class Encoder:
-    """Encodes rows for one model. It loads the tokenizer only if a row needs it."""
+    """It encodes rows for one model. It loads the tokenizer only if a row needs it."""
 
     def __init__(self, model: ModelFacts) -> None:
         self._model = model
         self._chat_encoders: dict[str, ChatEncoder] = {}
 
     def parse(self, row: Any) -> Iterable[Part]:
-        """Does all that comes before tokenising, and so all that can refuse the row's form."""
+        """Do all that comes before tokenising, and so all that can refuse the row's form."""
         if isinstance(row, LongText):
             return text_chunks(row.blocks, self._plain_ids)
         if not isinstance(row, dict):
@@ -63,7 +63,7 @@ class Encoder:
         return [part]
 
     def encode(self, parts: Sequence[Part]) -> Iterator[Iterable[Document]]:
-        """Yields each part's documents. The tokenizer spreads all the texts over the cores."""
+        """Yield each part's documents. The tokenizer spreads all the texts over the cores."""
         plain = [part.text for part in parts if isinstance(part, TextChunk)]
         marked = [text for part in parts if not isinstance(part, TextChunk) for text in _texts(part)]
         # Only texts with marked targets need the tokens' offsets, which take time.
@@ -83,7 +83,7 @@ class Encoder:
                 yield part
 
     def end_tokens(self) -> list[int]:
-        """Returns the ids that ended the replies of the chats so far."""
+        """Return the ids that ended the replies of the chats so far."""
         return sorted({token for encoder in self._chat_encoders.values() for token in encoder.end_tokens})
 
     def _dialogue(self, fields: Fields, kind: str) -> Completion | RenderedChat:
@@ -136,7 +136,7 @@ class Encoder:
         return labelled(ids, [(first, end), (len(ids) - bool(closing), len(ids))])
 
     def _opening_for(self, ids: list[int]) -> list[int]:
-        """Returns the ids that the tokenizer puts before a text, unless the text has them already."""
+        """Return the ids that the tokenizer puts before a text, unless the text has them already."""
         opening = self._frame[0]
         return [] if ids[: len(opening)] == opening else opening
 
@@ -149,7 +149,7 @@ class Encoder:
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
-        """Returns the ids that go before a text, and those after it, with the end token last."""
+        """Return the ids that go before a text, and those after it, with the end token last."""
         probe = self._backend.encode("a")
         end = self._tokenizer.eos_token_id
         own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]

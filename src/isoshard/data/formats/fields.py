@@ -26,7 +26,7 @@ FIELDS = frozenset(
 
 
 def kind_of(fields: Fields) -> str:
-    """Returns the field that holds what the row teaches."""
+    """Return the field that holds what the row teaches."""
     kind = "input_ids" if "input_ids" in fields else _text_kind(fields)
     if kind == "text":  # Labels, weights and images beside a corpus describe it, and do not change it.
         return kind
@@ -73,7 +73,7 @@ def require_no_pair(fields: Fields) -> None:
 
 
 def require_nothing_unused(fields: Fields, kind: str, texts: Sequence[str], is_chat: bool) -> None:
-    """Refuses a text field that a row of this ``kind`` does not use, unless it only repeats the ``texts``."""
+    """Refuse a text field that a row of this ``kind`` does not use, unless it only repeats the ``texts``."""
     used = {kind, *{"completion": ("prompt",), "instruction": _ALPACA}.get(kind, ())}
     used |= {"system"} if is_chat else set()
     names = (*_TEXTS, "context") if kind == "completion" else _TEXTS

@@ -15,7 +15,7 @@ _WORD = re.compile(r"\w+")
 
 
 class Chat(NamedTuple):
-    """A row's messages, the indices of the replies to learn, and the template's other arguments."""
+    """A chat has messages, the indices of the replies to learn, and the template's other arguments."""
 
     messages: list[Message]
     learnt: list[int]
@@ -23,7 +23,7 @@ class Chat(NamedTuple):
 
 
 def function_of(call_or_tool: dict[str, Any]) -> dict[str, Any]:
-    """Returns the part with the name, which OpenAI's form wraps and older forms do not."""
+    """Return the part with the name, which OpenAI's form wraps and older forms do not."""
     function = call_or_tool.get("function")
     return function if isinstance(function, dict) else call_or_tool
 
@@ -34,7 +34,7 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def reasoning_of(reply: Message) -> list[str]:
-    """Returns the distinct texts in the reply's reasoning fields."""
+    """Return the distinct texts in the reply's reasoning fields."""
     texts = (reply.get(name) for name in REASONING_FIELDS)
     return list(dict.fromkeys(text for text in texts if isinstance(text, str) and text.strip()))
 
@@ -45,7 +45,7 @@ def has_reasoning(reply: Message) -> bool:
 
 
 def missing_part(reply: Message, text: str) -> str | None:
-    """Names the part of ``reply`` that ``text``, a template's rendering of it, has lost."""
+    """Name the part of ``reply`` that ``text``, a template's rendering of it, has lost."""
     *thoughts, answer = _THINK_TAG.split(reply["content"])
     said = [("reasoning", part) for part in (*reasoning_of(reply), *thoughts)] + [("text", answer)]
     for name, part in sorted(said, key=lambda pair: -len(pair[1])):
@@ -72,7 +72,7 @@ def _shows(text: str, part: str) -> bool:
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """Yields the strings and numbers in ``value``. Templates differ in how they spell the other values."""
+    """Yield the strings and numbers in ``value``. Templates differ in how they spell the other values."""
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             yield from _leaves(member)

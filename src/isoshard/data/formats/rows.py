@@ -63,7 +63,7 @@ def _open(path: Path) -> IO[bytes]:
 
 
 def _read(path: Path, take: Callable[[io.TextIOWrapper], str]) -> Iterator[tuple[int, str]]:
-    """Yields each stretch of text that ``take`` reads, and the line on which it starts."""
+    """Yield each stretch of text that ``take`` reads, and the line on which it starts."""
     line = 1
     try:
         with io.TextIOWrapper(_open(path), "utf-8-sig", errors="surrogateescape") as file:
@@ -89,7 +89,7 @@ def _text(path: Path) -> RowStream:
 
 
 def _json(path: Path) -> RowStream:
-    """Reads a row on each line, an array of rows, or rows spread over lines, under either extension."""
+    """Read a row on each line, an array of rows, or rows spread over lines, under either extension."""
     start = next((block.lstrip() for block in _blocks(path) if block.strip()), "")
     if re.match(r"\[|\{[ \t]*\n", start):
         yield from _Values(path).rows()
@@ -106,7 +106,7 @@ def _json(path: Path) -> RowStream:
 
 
 class _Values:
-    """Streams a file's JSON values through a buffer. Unlike ijson, it knows their lines and reads NaN."""
+    """It streams a file's JSON values. Unlike ijson, it knows their lines and reads NaN."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -164,7 +164,7 @@ class _Values:
         self._at = to
 
     def _extend(self) -> bool:
-        """Doubles the buffer, so that a long row is parsed only a few times."""
+        """Double the buffer, so that a long row is parsed only a few times."""
         rest = self._text[self._at :]
         more = "".join(block for _, block in zip(range(len(rest) // _BLOCK + 1), self._blocks, strict=False))
         if more:

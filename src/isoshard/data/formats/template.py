@@ -41,7 +41,7 @@ _TOOLS = [{"type": "function", "function": {"name": "f", "description": "f", "pa
 
 
 class ChatTemplate:
-    """One Jinja template of ``tokenizer``.
+    """This is one Jinja template of ``tokenizer``.
 
     ``closing`` is what ends a chat's last reply, through the token at which the model stops, and
     ``trailer`` is what the template prints after that.
@@ -65,7 +65,7 @@ class ChatTemplate:
         self.trailer = tail[len(self.closing) :]
 
     def render(self, messages: Sequence[Message], arguments: dict[str, Any], prompts: bool = False) -> str:
-        """Returns the text of ``messages``, followed by the generation prompt if ``prompts`` is set."""
+        """Return the text of ``messages``, followed by the generation prompt if ``prompts`` is set."""
         if self._takes_parts:
             messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
         try:
@@ -82,7 +82,7 @@ class ChatTemplate:
             ) from None
 
     def adapted(self, message: Message, number: int) -> Message:
-        """Returns the message in the form that this template reads, where there are several."""
+        """Return the message in the form that this template reads, where there are several."""
         if message["role"] == "developer" and not self._prints_developer:
             return message | {"role": "system"}
         if message["role"] != "assistant":
@@ -102,7 +102,7 @@ class ChatTemplate:
         return message
 
     def ended(self, text: str, has_calls: bool) -> str:
-        """Returns a last reply's rendering as the model must write it, with the token that stops it last."""
+        """Return a last reply's rendering as the model must write it, with the token that stops it last."""
         text = text.removesuffix(self.trailer)
         if self.closing:
             return text
@@ -116,7 +116,7 @@ class ChatTemplate:
         )
 
     def unknown_tokens(self) -> list[str]:
-        """Returns the tags of a chat that the tokenizer lacks, if one of them is what should stop the model.
+        """Return the tags of a chat that the tokenizer lacks, if one of them is what should stop the model.
 
         Other tags may be meant as plain text, as Zephyr's "<|user|>" is.
         """
@@ -128,7 +128,7 @@ class ChatTemplate:
 
     @cached_property
     def earlier_closing(self) -> str:
-        """Returns what ends a reply that other messages follow, or "" if the model must not stop there."""
+        """Return what ends a reply that other messages follow, or "" if the model must not stop there."""
         if self.closing and self._after_reply.startswith(self.closing):
             return self.closing
         token = self._added.search(self._after_reply)
@@ -138,7 +138,7 @@ class ChatTemplate:
 
     @cached_property
     def turn_tokens(self) -> frozenset[str]:
-        """Returns the added tokens that open or close a turn."""
+        """Return the added tokens that open or close a turn."""
         special = {token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special}
         with_system = self._probe([{"role": "system", "content": "s"}, _QUESTION, _ANSWER])
         call_end = self._added.findall(self._probe([_QUESTION, self._call]))[-1:]
@@ -214,7 +214,7 @@ class ChatTemplate:
         return following.removeprefix(called)
 
     def _probe(self, messages: list[Message], prompts: bool = False, **arguments: Any) -> str:
-        """Returns the rendering, or "" if the template takes no such chat."""
+        """Return the rendering, or "" if the template takes no such chat."""
         for tools in (None, _TOOLS):  # A model's template for tool use may fail without any.
             with suppress(InputError):
                 return self.render(messages, {"tools": tools, **arguments}, prompts)
@@ -222,7 +222,7 @@ class ChatTemplate:
 
 
 def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
-    """Returns a pattern that matches the longest of ``tokens`` at a place, as a tokenizer does."""
+    """Return a pattern that matches the longest of ``tokens`` at a place, as a tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
@@ -236,6 +236,6 @@ def _calling(arguments: Any) -> Message:
 
 
 def _between(text: str, first: Message, second: Message | None = None) -> str:
-    """Returns the text after the content of ``first``, up to that of ``second``."""
+    """Return the text after the content of ``first``, up to that of ``second``."""
     rest = text.partition(first["content"])[2]
     return rest.partition(second["content"])[0] if second else rest

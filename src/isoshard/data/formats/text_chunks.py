@@ -59,6 +59,6 @@ def _safe_cut(text: str, start: int, encode: Encode) -> int | None:
 
 
 def _around(before: str, after: str, encode: Encode) -> list[int] | None:
-    """Returns the tokens from the last few of ``before`` on, unless ``after`` changes those before it."""
+    """Return the tokens from the last few of ``before`` on, unless ``after`` changes those before it."""
     alone, together = encode(before), encode(before + after)
     return together[max(len(alone) - 2, 0) :] if together[: len(alone)] == alone else None

@@ -12,7 +12,7 @@ from isoshard.errors import InputError
 
 
 def token_documents(fields: Fields, causal: bool, has_token_types: bool) -> list[Document]:
-    """Returns a row's documents, which are several if it was packed."""
+    """Return a row's documents, which are several if it was packed."""
     whole = Document(fields["input_ids"], fields.get("labels"))
     types = fields.get("token_type_ids", [])
     if has_token_types and (not isinstance(types, list) or any(types)):
@@ -43,7 +43,7 @@ def _mask(fields: Fields, name: str, length: int) -> NDArray[np.bool_]:
 
 
 def _restarts(positions: Integers, is_real: NDArray[np.bool_]) -> Integers:
-    """Returns where the positions of the real tokens start again."""
+    """Return where the positions of the real tokens start again."""
     if len(positions) != len(is_real):
         raise InputError(f"there are {len(is_real)} input_ids but {len(positions)} position_ids")
     positions = positions[is_real]
@@ -54,7 +54,7 @@ def _restarts(positions: Integers, is_real: NDArray[np.bool_]) -> Integers:
 
 
 def _ends(lengths: Integers, is_real: NDArray[np.bool_]) -> Integers:
-    """Returns where each document ends among the real tokens. The lengths may count the padding or not."""
+    """Return where each document ends among the real tokens. The lengths may count the padding or not."""
     if np.any(lengths < 0) or lengths.sum() not in (len(is_real), is_real.sum()):
         raise InputError(
             f"seq_lengths must add up to the {len(is_real)} input_ids, but are {lengths.tolist()!r:.60}"

@@ -14,7 +14,7 @@ _DEFAULT = "default"
 
 
 def read_chat_templates(source: str | PathLike[str], model: Path) -> ChatTemplates:
-    """Returns the templates of ``source``, a Jinja file or another model, for the tokenizer in ``model``."""
+    """Return the templates of ``source``, a Jinja file or another model, for the tokenizer in ``model``."""
     path = Path(source)
     if path.is_file() or (path.suffix in (".jinja", ".jinja2", ".j2") and not path.is_dir()):
         return {_DEFAULT: _read_file(path)}
@@ -43,7 +43,7 @@ def require_tokens(lacking: list[str]) -> None:
 
 
 def write_chat_templates(templates: ChatTemplates, folder: Path) -> None:
-    """Writes the files that Transformers prefers to any template in ``tokenizer_config.json``."""
+    """Write the files that Transformers prefers to any template in ``tokenizer_config.json``."""
     for outdated in (*folder.glob("chat_template.*"), *folder.glob("additional_chat_templates/*")):
         outdated.unlink()
     for name, text in templates.items():
