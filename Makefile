@@ -16,7 +16,7 @@ test: $(VENV)/installed
 	$(VENV)/bin/pytest
 
 bench: $(BENCH_VENV)/installed
-	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" python benchmarks/run.py $(ARGS)
+	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" python -m benchmarks $(ARGS)
 
 $(VENV)/installed: EXTRA := dev
 $(BENCH_VENV)/installed: EXTRA := bench

@@ -10,7 +10,7 @@ from isoshard.mesh.layout import Layout
 from isoshard.planning.case import Case, Choice, Workload
 from isoshard.planning.memory import memory_parts
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
@@ -23,9 +23,9 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
     ],
 )
 def test_a_gpus_memory_is_predicted_within_a_tenth(monkeypatch, layout, layers, recompute, documents):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    from gpu_memory import fullest_ranks, peak_bytes, shortened
-    from gpu_shapes import LLAMA_8B, opened
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.gpu.memory import fullest_ranks, peak_bytes, shortened
+    from benchmarks.gpu.shapes import LLAMA_8B, opened
 
     folder = opened(LLAMA_8B | {"num_hidden_layers": layers})
     choice = Choice(layout=Layout.parse(layout), micro_tokens=8192, recompute=recompute)
@@ -36,7 +36,12 @@ def test_a_gpus_memory_is_predicted_within_a_tenth(monkeypatch, layout, layers, 
 
 def test_the_gpus_benchmark_runs_on_a_cpu():
     options = ["--device", "cpu", "--scale", "tiny", "--only", "^one process$|dp=1$|8B tp"]
-    command = [sys.executable, BENCHMARKS / "gpu.py", "E", "memory", *options]
-    printed = subprocess.check_output(command, text=True)
+    command = [sys.executable, "-m", "benchmarks.gpu", "E", "memory", *options]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
     assert "failed" not in printed
     assert all(f"\n| {row}" in printed for row in ("Transformers", "isoshard dp=1", "Llama-3 8B"))
+
+
+def test_the_cpus_benchmark_loads_all_its_parts():
+    printed = subprocess.check_output([sys.executable, "-m", "benchmarks", "--help"], cwd=ROOT, text=True)
+    assert all(part in printed for part in ("collectives", "partition", "planner", "convergence"))

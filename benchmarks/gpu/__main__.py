@@ -1,10 +1,10 @@
 """Time isoshard on one GPU, beside Transformers and the targets, and print Markdown tables.
 
-python benchmarks/gpu.py                              E, F, I and memory
-python benchmarks/gpu.py all
-python benchmarks/gpu.py G H --scale full --minutes 60
-python benchmarks/gpu.py memory --device meta         counts a GPU's memory, without one
-python benchmarks/gpu.py all --device cpu --scale tiny
+python -m benchmarks.gpu                              E, F, I and memory
+python -m benchmarks.gpu all
+python -m benchmarks.gpu G H --scale full --minutes 60
+python -m benchmarks.gpu memory --device meta         counts a GPU's memory, without one
+python -m benchmarks.gpu all --device cpu --scale tiny
 """
 
 import argparse
@@ -13,20 +13,17 @@ import time
 from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "src"))  # for a machine where nothing can be installed
+sys.path.insert(0, str(Path(__file__).parents[2] / "src"))  # for a machine where nothing can be installed
 
-import gpu_longest
-import gpu_memory
-import gpu_ring
-import gpu_training
-from gpu_runner import Runner
+from benchmarks.gpu import longest, memory, ring, training
+from benchmarks.gpu.runner import Runner
 
 DEFAULT = ["E", "F", "I", "memory"]
 
 
 def main() -> None:
-    parts = {name: partial(gpu_training.compare, name) for name in gpu_training.PARTS}
-    parts |= {"H": gpu_longest.compare, "I": gpu_ring.compare, "memory": gpu_memory.compare}
+    parts = {name: partial(training.compare, name) for name in training.PARTS}
+    parts |= {"H": longest.compare, "I": ring.compare, "memory": memory.compare}
     everything = [*DEFAULT, *(name for name in sorted(parts) if name not in DEFAULT)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=DEFAULT, help=f"all, or any of {', '.join(everything)}")

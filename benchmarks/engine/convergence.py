@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from statistics import mean
 
-from harness import run_isoshard, table
-from workloads import SMALL_LLAMA, SMOL
+from benchmarks.harness import run_isoshard, table
+from benchmarks.workloads import SMALL_LLAMA, SMOL
 
 STEPS, BATCH_TOKENS, LEARNING_RATE, EVAL_EVERY, HELD_OUT_CHATS = 100, 1024, 5e-5, 20, 32
 PIECE, HELD_OUT_PIECES = 256, 200

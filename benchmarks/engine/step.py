@@ -1,4 +1,4 @@
-"""Time one contender on one job: whole steps, with AdamW and clipping. ``run.py`` starts it."""
+"""Time one contender on one job: whole steps, with AdamW and clipping. ``__main__.py`` starts it."""
 
 import json
 import os
@@ -70,7 +70,7 @@ def main(contender: str, job_file: str, result: str) -> None:
         layout, options = parse_contender(contender)
         isoshard.run(isoshard_rank, layout, folder, job, options, Path(result), device="cpu")
     else:
-        import peers
+        from benchmarks.engine import peers
 
         arguments = contender, job["model"], job["precision"], LEARNING_RATE
         with peers.training_step(*arguments, lora_rank=job.get("lora_rank")) as step:

@@ -4,7 +4,7 @@ import argparse
 import time
 from statistics import median
 
-from harness import table
+from benchmarks.harness import table
 
 TOKENS, HIDDEN, WORDS, CODES = 1024, 512, 512, 16_384  # tokens on each of two ranks
 

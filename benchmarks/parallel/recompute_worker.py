@@ -1,4 +1,4 @@
-"""Time one library's partitioned checkpoints on a stack of the same function. ``memory.py`` starts it."""
+"""Time one library's partitioned checkpoints on a stack of one function. ``recompute.py`` starts it."""
 
 import json
 import sys

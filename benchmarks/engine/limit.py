@@ -6,9 +6,9 @@ import time
 from statistics import median
 
 import torch
-from harness import run_python
 
 import isoshard
+from benchmarks.harness import run_python
 from isoshard.kernels.gemm.matmul import matmul
 from isoshard.kernels.precision import PRECISIONS
 from isoshard.model.hf.folder import ModelFolder
@@ -20,7 +20,7 @@ def most_tokens_a_second(job: dict) -> float:
     arch = ModelFolder.open(job["model"], with_weights=False).architecture
     documents = [isoshard.Document(*document) for step in job["steps"] for document in step]
     flops = sum(arch.traits.cost.model_flops(len(document.ids), document.targets) for document in documents)
-    rate = json.loads(run_python(__file__, job["precision"]))
+    rate = json.loads(run_python("-m", __name__, job["precision"]))
     return rate * sum(len(document.ids) for document in documents) / flops
 
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from harness import HERE, run_isoshard, run_python, table
-from workloads import SMOL
+from benchmarks.harness import run_isoshard, run_python, table
+from benchmarks.workloads import SMOL
 
 FEW, SOME, REPEATS = 8, 64, 15  # chats in a step and in an evaluation; copies of all, to tokenise
 
@@ -43,7 +43,7 @@ def _tasks(folder: Path, chats: list[str]):
     ours, theirs = folder / "ours", folder / "theirs"
 
     def plain(*arguments):
-        return lambda: run_python(HERE / "plain_commands.py", *arguments)
+        return lambda: run_python("-m", "benchmarks.commands.plain", *arguments)
 
     def train(steps):
         return lambda: run_isoshard("train", SMOL, few, "--out", ours, "--steps", steps)

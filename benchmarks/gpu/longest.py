@@ -1,10 +1,9 @@
 """H: the longest document that trains for two steps."""
 
-from gpu_runner import OUT_OF_MEMORY
-from gpu_shapes import QWEN_15B, shape_at, tokens_at
-from gpu_training import CHECKPOINTED, OURS, PEER, train
-from harness import table
-
+from benchmarks.gpu.runner import OUT_OF_MEMORY
+from benchmarks.gpu.shapes import QWEN_15B, shape_at, tokens_at
+from benchmarks.gpu.training import CHECKPOINTED, OURS, PEER, train
+from benchmarks.harness import table
 from isoshard.planning.hardware import host_memory
 
 LADDER = tuple(1024 * rung for rung in (16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160))

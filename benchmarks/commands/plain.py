@@ -1,4 +1,4 @@
-"""What isoshard's commands do, with Transformers in one process. ``commands.py`` starts it.
+"""What isoshard's commands do, with Transformers in one process. ``commands/whole.py`` starts it.
 
 It syncs and checksums nothing, and takes a chat's last reply for its targets.
 """

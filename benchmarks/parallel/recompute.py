@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from harness import launch, table
-from workloads import SMALL_LLAMA, random_job
+from benchmarks.harness import launch, table
+from benchmarks.workloads import SMALL_LLAMA, random_job
 
 CAP_GIB = 2
 LADDER = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # documents of 512 tokens
@@ -16,7 +16,7 @@ LADDER = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # documents of 512 t
 def partition(options: argparse.Namespace) -> None:
     results: dict[str, list[dict]] = {"isoshard": [], "DeepSpeed": []}
     for contender in list(results) * options.rounds:
-        results[contender] += launch(contender, "partition_worker.py")[:1]
+        results[contender] += launch(contender, "benchmarks.parallel.recompute_worker")[:1]
     rows = [
         [
             name,
@@ -47,4 +47,4 @@ def _peak_gib(contender: str, documents: int) -> float:
         ours = {"recompute": "full", "micro_tokens": 512 * documents}
         job = Path(folder) / "job.json"
         job.write_text(json.dumps({"model": model, "precision": "bf16", "steps": steps, "options": ours}))
-        return max(report["peak_gib"] for report in launch(contender, "train_worker.py", str(job)))
+        return max(report["peak_gib"] for report in launch(contender, "benchmarks.engine.step", str(job)))

@@ -1,4 +1,4 @@
-"""Time one library's collectives on two ranks, in fp32. ``run.py`` starts it.
+"""Time one library's collectives on two ranks, in fp32. ``__main__.py`` starts it.
 
 A size is that of the whole tensor. Every library is told the sizes; the peers also get their output
 buffers made beforehand, while isoshard's calls allocate theirs.

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import NamedTuple
 
-import gpu_shapes as shapes
 import numpy as np
 import torch
-from gpu_runner import OUT_OF_MEMORY
-from gpu_shapes import config_folder, drawn_lengths, opened, shape_at, tokens_at
-from harness import table
-from train_worker import LEARNING_RATE, isoshard_step, parse_contender, timed
 
 import isoshard
+from benchmarks.engine.step import LEARNING_RATE, isoshard_step, parse_contender, timed
+from benchmarks.gpu import shapes
+from benchmarks.gpu.runner import OUT_OF_MEMORY
+from benchmarks.gpu.shapes import config_folder, drawn_lengths, opened, shape_at, tokens_at
+from benchmarks.harness import table
 from isoshard.mesh.machine import peak_memory_mib
 
 OURS, PEER, COMPILED = "isoshard dp=1", "one process", ", compiled by layer"
@@ -145,7 +145,7 @@ def train(contender: str, shape: dict, steps: list[list[int]], options: dict, de
             options = {"precision": "bf16", "init": "random"} | options | named
             stepping = nullcontext(*isoshard.run(isoshard_step, layout, folder, options, device=device))
         else:
-            from peers import training_step
+            from benchmarks.engine.peers import training_step
 
             stepping = training_step(contender, folder, "bf16", LEARNING_RATE, device, "random", **options)
         with stepping as step:

@@ -3,11 +3,11 @@
 from statistics import mean, median
 
 import torch
-from gpu_shapes import LLAMA_8B, drawn_lengths, opened, shape_at, tokens_at
-from harness import table
-from lone import lone_mesh
-from train_worker import timed
 
+from benchmarks.engine.step import timed
+from benchmarks.gpu.shapes import LLAMA_8B, drawn_lengths, opened, shape_at, tokens_at
+from benchmarks.harness import table
+from benchmarks.mesh.lone_rank import lone_mesh
 from isoshard.kernels.choice import PLAIN, TUNED
 from isoshard.mesh.layout import Layout
 from isoshard.parallel.context.interface import Heads

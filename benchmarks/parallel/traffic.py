@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from harness import table
+from benchmarks.harness import table
 
 HIDDEN = 4096
 LAYER = {
@@ -44,8 +44,7 @@ def count(options: argparse.Namespace) -> None:
 
 def _mean_sent(folder: str, text: str, tokens: int) -> float:
     """With sizes that divide, all ranks send as much, so the first stands for them."""
-    from lone import lone_mesh
-
+    from benchmarks.mesh.lone_rank import lone_mesh
     from isoshard.commands.synthetic import layers_alone, random_documents
     from isoshard.engine.model import Model
     from isoshard.mesh.layout import Layout

@@ -5,8 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from harness import run_isoshard, table
-
+from benchmarks.harness import run_isoshard, table
 from isoshard.mesh.layout import Layout
 
 _SHAPE = {"num_hidden_layers": 6, "hidden_size": 672, "num_attention_heads": 14, "vocab_size": 10_000}

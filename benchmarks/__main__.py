@@ -13,18 +13,11 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import balancing
-import commands
-import convergence
-import limit
-import memory
-import planner
-import shares
-import storage
-import traffic
-import variants
-from harness import launch, table
-from workloads import UNTUNED, WORKLOADS, Workload
+from benchmarks.commands import plan, storage, whole
+from benchmarks.engine import convergence, limit, profile, variants
+from benchmarks.harness import launch, table
+from benchmarks.parallel import balancing, recompute, traffic
+from benchmarks.workloads import UNTUNED, WORKLOADS, Workload
 
 LIBRARIES = ("isoshard", "Gloo", "MPICH", "DeepSpeed")
 
@@ -46,7 +39,7 @@ def race(workload: Workload, options: argparse.Namespace) -> dict[str, Result]:
         tokens = [sum(len(ids) for ids, _ in step) for step in work["steps"]]
         most = limit.most_tokens_a_second(work)
         for contender in contenders * options.rounds:
-            if reports := launch(contender, "train_worker.py", str(job)):
+            if reports := launch(contender, "benchmarks.engine.step", str(job)):
                 timed = list(zip(tokens, reports[0]["seconds"], strict=True))[workload.warmup :]
                 rates[contender] += [count / seconds for count, seconds in timed]
                 last[contender] = max(report["peak_gib"] for report in reports), reports[0]["loss"]
@@ -87,7 +80,7 @@ def untuned(options: argparse.Namespace) -> None:
 def collectives(options: argparse.Namespace) -> None:
     libraries, timings = [name for name in LIBRARIES if re.search(options.only, name)], defaultdict(dict)
     for library in libraries * options.rounds:
-        for report in launch(library, "collectives_worker.py")[:1]:
+        for report in launch(library, "benchmarks.mesh.collectives")[:1]:
             for case, timing in report.items():
                 timings[case].setdefault(library, []).append(timing)
     rows = []
@@ -105,12 +98,12 @@ def collectives(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parts = {name: partial(train, name) for name in WORKLOADS}
-    parts |= {"untuned": untuned, "shares": shares.measure}
+    parts |= {"untuned": untuned, "shares": profile.measure}
     parts |= {name: partial(variants.compare, name) for name in variants.COMPARISONS}
-    parts |= {"partition": memory.partition, "capacity": memory.capacity}
+    parts |= {"partition": recompute.partition, "capacity": recompute.capacity}
     parts |= {"balance": balancing.compare, "traffic": traffic.count, "collectives": collectives}
-    parts |= {"planner": planner.compare, "save": storage.saving, "prepare": storage.preparing}
-    parts |= {"convergence": convergence.layouts, "fp8": convergence.fp8, "commands": commands.compare}
+    parts |= {"planner": plan.compare, "save": storage.saving, "prepare": storage.preparing}
+    parts |= {"convergence": convergence.layouts, "fp8": convergence.fp8, "commands": whole.compare}
     everything = list(parts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}")

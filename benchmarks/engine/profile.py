@@ -8,9 +8,9 @@ from collections import Counter
 from pathlib import Path
 from pkgutil import resolve_name
 
-from harness import table
-from train_worker import isoshard_step, model_options
-from workloads import UNTUNED, WORKLOADS
+from benchmarks.engine.step import isoshard_step, model_options
+from benchmarks.harness import table
+from benchmarks.workloads import UNTUNED, WORKLOADS
 
 _PASSES = "forward", "backward"
 PARTS = {

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from harness import table
-from workloads import SMOL
+from benchmarks.harness import table
+from benchmarks.workloads import SMOL
 
 _PREPARE = """
 import resource, sys, time, isoshard, transformers.tokenization_utils_tokenizers

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import torch
-from counting import counted_as_on_a_gpu
-from gpu_shapes import LLAMA_8B, LLAMA_70B, opened, shape_at, tokens_at
-from harness import table
-from lone import lone_mesh
 
 import isoshard
+from benchmarks.gpu.counting import counted_as_on_a_gpu
+from benchmarks.gpu.shapes import LLAMA_8B, LLAMA_70B, opened, shape_at, tokens_at
+from benchmarks.harness import table
+from benchmarks.mesh.lone_rank import lone_mesh
 from isoshard.commands.launch import as_arguments
 from isoshard.commands.synthetic import random_documents
 from isoshard.mesh.layout import Layout

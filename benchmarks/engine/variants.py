@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from harness import table
-from workloads import SMALL_LLAMA
+from benchmarks.harness import table
+from benchmarks.workloads import SMALL_LLAMA
 
 BERT_BASE = {"model_type": "bert"}
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}

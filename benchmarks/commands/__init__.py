@@ -1,0 +1,1 @@
+"""Whole commands, their saving and data preparation, and the planner's accuracy."""

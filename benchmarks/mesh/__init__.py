@@ -1,0 +1,1 @@
+"""Collectives, and one rank of a large job by itself."""

@@ -1,0 +1,1 @@
+"""What recompute and balancing gain, and what tensor parallelism sends."""
