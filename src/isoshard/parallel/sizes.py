@@ -16,7 +16,7 @@ class Sizes(NamedTuple):
     tokens: float = 1  # A micro-batch has this many in a rank's inner activations.
     step_tokens: float = 1
     length: int = 1  # This is each document's.
-    micro_batches: int = 1  # This counts those of every replica and context rank.
+    micro_batches: int = 1  # A grid moves its weights for each of these, over all replicas.
     rows: int = 1  # A line of tensor ranks is a grid's one row.
     columns: int = 1
     is_grid: bool = False

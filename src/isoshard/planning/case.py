@@ -1,9 +1,9 @@
 """A model, a step and a way to spread them, summed from what the model's blocks say of themselves."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, reduce
 from operator import add
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from isoshard.parallel.pipeline.schedule import in_flight
 from isoshard.parallel.sizes import Sizes
 from isoshard.planning.placement import DataSummary, stage_layers
 
+_EMBEDDING, _HEAD = -1, -2  # These are kinds of unit, beside ``Architecture.kinds``.
+
 
 @dataclass(frozen=True, eq=False)
 class Workload:
@@ -29,7 +31,6 @@ class Workload:
     is_training: bool = True
     lora_rank: int | None = None
     data: DataSummary | None = None  # If given, the real documents are only up to that long.
-    _stages: dict[tuple[int, int], list[range]] = field(default_factory=dict, init=False)
 
     @property
     def tokens(self) -> int:
@@ -39,12 +40,24 @@ class Workload:
     def longest(self) -> DataSummary:
         return DataSummary.of_text(self.length, self.arch)
 
+    @lru_cache(maxsize=64)  # noqa: B019 (a command has only a few workloads)
     def stages(self, ranks: int, interleave: int) -> list[range]:
-        if (ranks, interleave) not in self._stages:
-            self._stages[ranks, interleave] = stage_layers(
-                self.arch, self.data or self.longest, ranks, interleave
-            )
-        return self._stages[ranks, interleave]
+        return stage_layers(self.arch, self.data or self.longest, ranks, interleave)
+
+    @lru_cache(maxsize=64)  # noqa: B019
+    def alike_ranks(self, ranks: int, interleave: int) -> dict[tuple[int, ...], list[int]]:
+        """Group a pipeline's ranks by the kinds of unit that they have."""
+        groups = defaultdict(list)
+        for rank in range(ranks):
+            own = [self.arch.kinds[n] for stage in self.stages(ranks, interleave)[rank::ranks] for n in stage]
+            groups[(*sorted(own), *[_EMBEDDING] * (rank == 0), *[_HEAD] * (rank == ranks - 1))].append(rank)
+        return groups
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def footprints(self, sizes: Sizes) -> dict[int, Footprint]:
+        outside = sizes._replace(recompute="none")
+        head = self.arch.head.footprint(outside.scaled(self.longest.target_fraction))
+        return self.arch.footprints(sizes) | {_EMBEDDING: self.arch.embedding.footprint(outside), _HEAD: head}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +69,12 @@ class Choice(Strategy):
 
 
 class PipelineRank(NamedTuple):
-    """This is the work of one rank of the ``pp`` axis."""
+    """This is the work of one rank of the ``pp`` axis, and of those that are like it."""
 
+    alike: int
     layers: Footprint  # This is their sum.
     ends: Footprint  # This is the sum of the embedding and the head, if it has them.
-    units: list[Footprint]  # It has one for each kind of layer, and then its ends.
+    units: list[Footprint]  # It has one for each kind of layer, and one for each of its ends.
     layer_count: int
     has_head: bool
     in_flight: float  # This many micro-batches' activations wait at once.
@@ -91,7 +105,7 @@ class Case:
             tokens=self.micro_documents * work.length / (context * rows),
             step_tokens=work.tokens,
             length=work.length,
-            micro_batches=self.micro_batches * self.holders,
+            micro_batches=self.micro_batches * self.holders * is_grid,
             rows=rows,
             columns=columns,
             is_grid=is_grid,
@@ -112,20 +126,17 @@ class Case:
     @cached_property
     def ranks(self) -> list[PipelineRank]:
         """Return the work of each rank of the pipeline, as the trainer places and schedules it."""
-        arch, ranks, outside = self.work.arch, self.layout.pp, self.sizes._replace(recompute="none")
-        stages, by_kind = self.work.stages(ranks, self.choice.interleave), arch.footprints(self.sizes)
-        embedding = arch.embedding.footprint(outside)
-        head = arch.head.footprint(outside.scaled(self.work.longest.target_fraction))
-        chunks, found = len(stages) // ranks, []
-        for rank in range(ranks):
-            counts = Counter(arch.kinds[layer] for stage in stages[rank::ranks] for layer in stage)
-            ends = [embedding] * (rank == 0) + [head] * (rank == ranks - 1)
-            shared = self.table * -1 if len(ends) == 2 and arch.head.words.is_tied else WeightCount()
-            waiting = min(in_flight(rank, ranks, chunks, self.micro_batches) / chunks, self.micro_batches)
+        shape, by_kind, found = (self.layout.pp, self.choice.interleave), self.work.footprints(self.sizes), []
+        chunks = len(self.work.stages(*shape)) // self.layout.pp
+        for kinds, ranks in self.work.alike_ranks(*shape).items():
+            counts = Counter(kind for kind in kinds if kind >= 0)
             layers = reduce(add, (by_kind[kind] * count for kind, count in counts.items()))
-            units = [*map(by_kind.__getitem__, counts), *ends]
-            summed_ends = sum(ends, Footprint(weights=shared))
-            found.append(PipelineRank(layers, summed_ends, units, counts.total(), rank == ranks - 1, waiting))
+            is_table_shared = self.layout.pp == 1 and self.work.arch.head.words.is_tied
+            ends = sum((by_kind[x] for x in kinds if x < 0), Footprint(weights=self.table * -is_table_shared))
+            units = [by_kind[kind] for kind in set(kinds)]
+            waiting = in_flight(ranks[0], self.layout.pp, chunks, self.micro_batches) / chunks
+            most = min(waiting, self.micro_batches)
+            found.append(PipelineRank(len(ranks), layers, ends, units, counts.total(), _HEAD in kinds, most))
         return found
 
     @cached_property

@@ -62,23 +62,22 @@ def best_for(work: Workload, layout: Layout, hardware: Hardware, given: Strategy
 def ranked(work: Workload, ranks: int, hardware: Hardware, given: Strategy, count: int) -> list[Prediction]:
     """Return the ``count`` best layouts of that many ranks, each with its best options."""
 
-    def bounds(layout: Layout) -> tuple[bool, float]:
-        """Return whether it can fit at all, and its time if memory were no object."""
-        sizes = _micro_sizes(work, layout, hardware, given)
-        *_, leanest = _thriftier(_choice(layout, sizes[-1], given), work, hardware, given)
-        least = sum(memory_parts(Case(work, leanest, hardware.is_gpu)).values())
-        if least > USABLE * hardware.memory:
-            return True, least
-        case = Case(work, _choice(layout, sizes[-1 if layout.pp > 1 else 0], given), hardware.is_gpu)
-        seconds = step_seconds(case, traffic(case, widens=hardware.is_gpu), hardware)
-        return False, seconds * (0.7 if layout.pp > 1 else 0.98)
+    def least_seconds(layout: Layout) -> float:
+        """Bound its time from below, as if memory were no object."""
+        micro_tokens = _micro_sizes(work, layout, hardware, given)[-1 if layout.pp > 1 else 0]
+        case = Case(work, _choice(layout, micro_tokens, given), hardware.is_gpu)
+        return step_seconds(case, traffic(case, hardware.is_gpu), hardware) * (0.7 if layout.pp > 1 else 0.98)
 
     best: list[Prediction] = []
-    candidates = ((bounds(layout), layout) for layout in _layouts(work, ranks, hardware, given.interleave))
-    for bound, layout in sorted(candidates, key=lambda pair: pair[0]):
-        if len(best) == count and bound > best[-1].order:
+    bounds = {layout: least_seconds(layout) for layout in _layouts(work, ranks, hardware, given.interleave)}
+    for layout in sorted(bounds, key=bounds.__getitem__):
+        if len(best) == count and (False, bounds[layout]) > best[-1].order:
             break
-        best = sorted([*best, best_for(work, layout, hardware, given)], key=lambda one: one.order)[:count]
+        smallest = _choice(layout, _micro_sizes(work, layout, hardware, given)[-1], given)
+        *_, leanest = _thriftier(smallest, work, hardware, given)
+        found = predict(work, leanest, hardware)
+        found = best_for(work, layout, hardware, given) if found.fits else found
+        best = sorted([*best, found], key=lambda one: one.order)[:count]
     return [prediction for prediction in best if prediction.fits] or best[:1]
 
 

@@ -21,7 +21,10 @@ def step_seconds(case: Case, traffic: Mapping[str, float], hardware: Hardware) -
     filled = documents / (batches * case.micro_documents)
     passes = [_pass_seconds(case, rank, hardware) * filled for rank in case.ranks]
     # The pipeline fills and drains once.
-    compute = batches * max(passes) + (sum(passes) - max(passes)) / case.choice.interleave
+    filling = sum(seconds * rank.alike for seconds, rank in zip(passes, case.ranks, strict=True)) - max(
+        passes
+    )
+    compute = batches * max(passes) + filling / case.choice.interleave
     compute *= _UNEVEN_LENGTHS if layout.cp > 1 else 1
 
     is_away = hardware.is_gpu and case.choice.offload_optimizer

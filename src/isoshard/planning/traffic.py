@@ -13,7 +13,7 @@ def traffic(case: Case, widens: bool = False) -> dict[str, float]:
     ``widens`` says that the transport sends every gradient in the dtype of its sum.
     """
     sizes, stages = case.sizes, case.work.stages(case.layout.pp, case.choice.interleave)
-    blocks = sum((rank.layers.sent + rank.ends.sent for rank in case.ranks), ByAxis())
+    blocks = sum(((rank.layers.sent + rank.ends.sent) * rank.alike for rank in case.ranks), ByAxis())
     residual_stream = sizes.step_tokens * sizes.hidden * sizes.compute_bytes * sizes.copies
     pipeline = (len(stages) - 1) * residual_stream * (1 + sizes.is_training)
     totals = vars(blocks) | {"pp": pipeline} | _weights(case, widens)
@@ -23,14 +23,14 @@ def traffic(case: Case, widens: bool = False) -> dict[str, float]:
 def _weights(case: Case, widens: bool) -> dict[str, float]:
     sizes, layout, batches = case.sizes, case.layout, case.micro_batches
     narrow, wide, is_tied = sizes.compute_bytes, sizes.sum_bytes, case.work.arch.head.words.is_tied
-    every = [(rank.layers.weights + rank.ends.weights, rank.layers.expert_weights) for rank in case.ranks]
-    trained = list(map(case.trained, case.ranks))
+    every = [(x.alike, x.layers.weights + x.ends.weights, x.layers.expert_weights) for x in case.ranks]
+    trained = [(rank.alike, *case.trained(rank)) for rank in case.ranks]
 
-    def spare_copies(counts: list[tuple[WeightCount, WeightCount]], holders: int) -> float:
+    def spare_copies(counts: list[tuple[int, WeightCount, WeightCount]], holders: int) -> float:
         """Count the copies beyond the first. Each rank of ``ep`` has other experts."""
         return sum(
-            (dense + experts).copies * holders - dense.distinct - experts.distinct * layout.ep
-            for dense, experts in counts
+            alike * ((dense + experts).copies * holders - dense.distinct - experts.distinct * layout.ep)
+            for alike, dense, experts in counts
         )
 
     lone_term = wide if widens else narrow
@@ -43,6 +43,6 @@ def _weights(case: Case, widens: bool) -> dict[str, float]:
     gathered = spare_copies(every, case.shards) * batches * (1 + sizes.is_training)
     gathered -= stays * case.table.distinct * (case.shards - 1)
     scattered = spare_copies(trained, case.shards) * batches * sizes.is_training
-    distinct = sum(dense.distinct + experts.distinct * layout.ep for dense, experts in trained)
+    distinct = sum(n * (dense.distinct + experts.distinct * layout.ep) for n, dense, experts in trained)
     across = sizes.is_training * (distinct * (layout.dp - 1) + ends) * summed
     return {"fsdp": (gathered * narrow + scattered * lone_term) * layout.dp, "dp": across}

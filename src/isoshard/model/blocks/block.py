@@ -15,10 +15,12 @@ from isoshard.parallel.sizes import Sizes
 
 class _Summable:
     def __add__(self, other: Self) -> Self:
-        return type(self)(*map(add, vars(self).values(), vars(other).values()))
+        values = vars(other).values()
+        return type(self)(*map(add, vars(self).values(), values)) if any(values) else self
 
     def __mul__(self, count: int) -> Self:
-        return type(self)(*(value * count for value in vars(self).values()))
+        values = vars(self).values()
+        return type(self)(*[value * count for value in values]) if count != 1 and any(values) else self
 
 
 @dataclass(frozen=True)
