@@ -1,10 +1,20 @@
 """Reading and comparing runs' folders."""
 
 import json
+from pathlib import Path
 
 import pytest
-from oracle import assert_tensors_match
+from oracle import assert_tensors_match, make_documents
 from safetensors.torch import load_file
+
+DOCUMENTS = make_documents((9, 13, 17, 3, 20, 8, 25))
+OPTIONS = ["--precision", "fp64", "--batch-tokens", 30, "--device", "cpu"]
+OPTIONS += ["--lr", 0.01, "--schedule", "constant"]
+FORMAT_1 = Path(__file__).parents[1] / "format1"
+
+
+def saved(out):
+    return sorted(path.name for path in (out / "checkpoints").iterdir())
 
 
 def metrics(out):
