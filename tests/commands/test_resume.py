@@ -11,9 +11,13 @@ import pytest
 from runs import (
     DOCUMENTS,
     FORMAT_1,
+    OPTIONS,
     assert_same_run,
     assert_same_weights,
+    contents,
+    edit_weight,
     metrics,
+    record,
     saved,
     write_documents,
 )
@@ -22,6 +26,7 @@ from safetensors.torch import load_file, save_file
 import isoshard
 from isoshard.commands.run_folder import RunFolder
 from isoshard.engine.checkpoint.format import manifest_text
+from isoshard.model.hf.folder import ModelFolder
 
 
 def test_a_resume_in_the_second_epoch_on_another_layout_gives_the_unbroken_run(train, tmp_path):
@@ -43,11 +48,8 @@ def test_a_resume_in_the_second_epoch_on_another_layout_gives_the_unbroken_run(t
 
 
 def test_any_other_change_is_refused_by_name_and_changes_nothing(train, inputs, tmp_path):
-    def contents():
-        return {path: path.read_bytes() for path in (tmp_path / "run").rglob("[!.]*") if path.is_file()}
-
     train(3)
-    before = contents()
+    before = contents(tmp_path / "run")
     for option, value in [
         ("--lr", 0.02),
         ("--seed", 1),
@@ -64,7 +66,7 @@ def test_any_other_change_is_refused_by_name_and_changes_nothing(train, inputs, 
     weights["transformer.ln_f.bias"][0] += 1
     save_file(weights, other / "model.safetensors", {"format": "pt"})
     assert "the model differs" in train(4, model=other)[1]
-    assert contents() == before
+    assert contents(tmp_path / "run") == before
     moved = shutil.copytree(inputs[0], tmp_path / "moved"), shutil.copy(inputs[1], tmp_path / "moved.jsonl")
     assert train(4, "--precision", "auto", model=moved[0], data=moved[1])[0] == 0
 
@@ -170,3 +172,63 @@ def test_a_run_of_format_1_exports_and_resumes(cli, train, tmp_path):
 def test_running_out_of_memory_names_the_remedies(train):
     status, stderr = train(1, "--lora-rank", 10**15)
     assert (status, "memory ran out" in stderr, "--micro-tokens" in stderr) == (1, True, True)
+
+
+def test_a_resume_keeps_as_many_checkpoints_as_the_run_did(train, tmp_path):
+    train(3, "--save-every", 1, "--keep", 4)
+    train(5, "--save-every", 1)
+    assert saved(tmp_path / "run") == [f"step-0000000{step}" for step in (2, 3, 4, 5)]
+    as_if_released = {key: record(tmp_path / "run")[key] for key in ("isoshard_format", "settings", "model")}
+    (tmp_path / "run" / "run.json").write_text(json.dumps(as_if_released))
+    train(6)
+    assert len(saved(tmp_path / "run")) == 4
+    train(7, "--keep", 1)
+    train(8)
+    assert saved(tmp_path / "run") == ["step-00000008"]
+
+
+def test_a_change_outside_the_fingerprints_samples_is_another_model(cli, train, inputs, tmp_path):
+    source = shutil.copytree(inputs[0], tmp_path / "source")
+    with mock.patch("isoshard.model.hf.folder._SAMPLE_BYTES", 1):
+        assert train(1, "--lora-rank", 2, model=source)[0] == 0
+        assert train(2, "--lora-rank", 2, "--layout", "dp=2", model=source)[0] == 0
+        fingerprint = ModelFolder.open(source).fingerprint()
+        edit_weight(source, "transformer.ln_f.bias", 7, 0.5)
+        assert ModelFolder.open(source).fingerprint() == fingerprint
+        assert "the model differs" in train(3, "--lora-rank", 2, model=source)[1]
+        assert "has changed" in cli("export", tmp_path / "run", tmp_path / "out")[2]
+
+
+def test_a_cut_off_record_blocks_neither_export_nor_resume(cli, train, tmp_path):
+    train(2, "--lora-rank", 2)
+    whole = record(tmp_path / "run")
+    (tmp_path / "run" / "run.json").write_text(json.dumps(whole)[:50])
+    assert cli("export", tmp_path / "run", tmp_path / "out")[0] == 0
+    assert contents(tmp_path / "out") == contents(tmp_path / "run" / "model")
+    assert train(3, "--lora-rank", 2)[0] == 0
+    assert record(tmp_path / "run") == whole
+
+
+@pytest.mark.parametrize("fault", ["other tokens", "cut-off record"])
+def test_a_run_of_format_1_that_cannot_resume_goes_on_from_its_weights(cli, train, tmp_path, fault):
+    run, data = shutil.copytree(FORMAT_1 / "run", tmp_path / "run"), FORMAT_1 / "data.jsonl"
+    if fault == "other tokens":
+        data = tmp_path / "data.jsonl"
+        data.write_text((FORMAT_1 / "data.jsonl").read_text() * 2)
+    else:
+        (run / "run.json").write_text("{")
+    status, stderr = train(6, model=FORMAT_1 / "model", data=data)
+    assert (status, f"`isoshard export {run} NEW`" in stderr) == (2, True)
+    assert ("now give other tokens" in stderr) == (fault == "other tokens")
+    assert cli("export", run, tmp_path / "new")[0] == 0
+    assert_same_weights(tmp_path / "new", FORMAT_1 / "run" / "model")
+    assert train(1, model=tmp_path / "new", data=data, out="further")[0] == 0
+
+
+def test_a_long_count_of_epochs_is_announced_or_refused(cli, inputs, tmp_path):
+    command = "train", *inputs, *OPTIONS, "--out", tmp_path / "run", "--epochs"
+    status, _, stderr = cli(*command, 10**8)
+    assert (status, "give --steps" in stderr) == (2, True)
+    with mock.patch("isoshard.commands.setup._SILENT_SECONDS", 0):
+        assert "counting the steps of 2 epochs" in cli(*command, 2)[2]
+    assert sum(line["tokens"] for line in metrics(tmp_path / "run")) == 2 * sum(map(len, DOCUMENTS))

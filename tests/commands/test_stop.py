@@ -9,16 +9,22 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from runs import (
-    OPTIONS,
-    assert_same_run,
-    metrics,
-    saved,
-)
+import torch
+from oracle import make_documents
+from runs import OPTIONS, assert_same_run, before_step, metrics, saved, write_documents
+
+import isoshard
+from isoshard.commands.launch import Launch
 
 
 @pytest.mark.parametrize(
-    ("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg)]
+    ("number", "send"),
+    [
+        (signal.SIGTERM, os.kill),
+        (signal.SIGINT, os.killpg),
+        (signal.SIGTERM, os.killpg),
+        (signal.SIGHUP, os.killpg),
+    ],
 )
 def test_a_signal_saves_and_stops_and_no_other_job_gets_in(train, inputs, tmp_path, number, send):
     command = [
@@ -58,3 +64,41 @@ def test_kills_at_random_moments():
     command = [sys.executable, Path(__file__).parents[1] / "support" / "kills.py", "4"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert "the runs are the same" in done.stdout, done.stderr
+
+
+def test_a_hangup_stops_nothing_under_nohup(train, tmp_path):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with before_step(2, lambda: signal.raise_signal(signal.SIGHUP)):
+            assert train(3)[0] == 0
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+    assert len(metrics(tmp_path / "run")) == 3
+
+
+@pytest.mark.parametrize(("options", "step"), [([], 3), (["--eval-every", 2], 2)])
+@pytest.mark.parametrize("fault", ["stop", "memory"])
+def test_an_evaluation_that_is_cut_short_costs_nothing(train, inputs, tmp_path, options, step, fault):
+    def evaluate(model, documents):
+        if fault == "memory":
+            raise torch.OutOfMemoryError("out of memory")
+        signal.raise_signal(signal.SIGTERM)
+        return original(model, documents)
+
+    original, options = isoshard.Model.evaluate, ["--eval-data", inputs[1], *options]
+    with mock.patch.object(isoshard.Model, "evaluate", autospec=True, side_effect=evaluate) as batches:
+        assert train(3, *options)[0] == 1
+    assert batches.call_count == 1
+    assert saved(tmp_path / "run") == [f"step-0000000{step}"]
+    assert ["eval_loss" in line for line in metrics(tmp_path / "run")] == [False] * step
+    assert (tmp_path / "run" / "model").exists() == (step == 3)
+    assert train(3, *options)[0] == train(3, *options, out="unbroken")[0] == 0
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_the_plan_is_for_the_held_out_lengths_too(train, tmp_path):
+    held_out = write_documents(tmp_path / "long.jsonl", make_documents([300, 450]))
+    with mock.patch.object(Launch, "plan", side_effect=Launch.plan) as plan:
+        status, stderr = train(1, "--eval-data", held_out, "--seq-len", 400)
+    assert (status, "held out: 1 rows lost their end to --seq-len 400" in stderr) == (0, True)
+    assert 400 in plan.call_args.args

@@ -10,7 +10,11 @@ from unittest import mock
 
 import pytest
 import torch
-from oracle import assert_tensors_match, make_documents, make_model
+from oracle import (
+    assert_tensors_match,
+    make_documents,
+    make_model,
+)
 from ranks import two_more_steps
 from runs import (
     DOCUMENTS,
@@ -19,6 +23,7 @@ from runs import (
 import isoshard
 from isoshard.engine.checkpoint import checkpoints
 from isoshard.engine.checkpoint.format import Checkpoint
+from isoshard.model.hf import stored
 from isoshard.model.hf.folder import ModelFolder
 
 
@@ -118,3 +123,34 @@ def test_one_ranks_disk(source, tmp_path, monkeypatch, fault):
     with pytest.raises(isoshard.RunError, match="No space left") if fault == "full" else nullcontext():
         isoshard.run(main, "dp=2", ModelFolder.open(source), device="cpu")
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000000"] * (fault == "slow")
+
+
+def test_a_save_between_backward_and_step_is_refused(source, tmp_path):
+    def main(mesh):
+        model = isoshard.Model(source, mesh)
+        optimizer = isoshard.Optimizer(model, lr=0.1)
+        with isoshard.Checkpoints(tmp_path, optimizer) as store:
+            model.backward(DOCUMENTS)
+            with pytest.raises(isoshard.InputError, match=r"save after step\(\)"):
+                store.save()
+            optimizer.step()
+            store.save()
+
+    isoshard.run(main, "dp=1", device="cpu")
+    assert Checkpoint(tmp_path / "step-00000001").updates == 1
+
+
+def test_loading_and_restoring_parse_each_file_once(tmp_path):
+    def main(mesh, folder):
+        optimizer = isoshard.Optimizer(isoshard.Model(folder, mesh), lr=0.1)
+        with isoshard.Checkpoints(tmp_path / "checkpoints", optimizer) as store:
+            store.save("saved")
+            return store.restore()
+
+    folder = make_model(tmp_path / "source", "mixtral")
+    with mock.patch.object(stored, "safe_open", side_effect=stored.safe_open) as opened:
+        assert isoshard.run(main, "dp=1", folder, device="cpu") == ["saved"]
+    assert [call.args[0].name for call in opened.call_args_list] == [
+        "model.safetensors",
+        "rank-00000.safetensors",
+    ]
