@@ -17,7 +17,7 @@ def test_what_is_not_finite_reaches_no_checkpoint(train, tmp_path, rate):
 
 @pytest.fixture(scope="module")
 def poisoned(tmp_path_factory):
-    """A model that overflows on one token in one place, and five rows of a step each, of which the third has it."""
+    """A model, and five rows of a step each. It overflows on the third."""
     folder = tmp_path_factory.mktemp("poisoned")
     model = make_model(folder / "model", "gpt2", tie_word_embeddings=False)
     edit_weight(model, "transformer.wte.weight", 96, 1.7e308)

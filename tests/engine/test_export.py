@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import isoshard
 from isoshard.model.hf.folder import ModelFolder
-from isoshard.model.hf.rounding import round_stochastically
+from isoshard.model.hf.rounding import round_keeping_update, round_stochastically
 
 DOCUMENTS = make_documents((9, 13, 17, 3, 20, 8, 25))
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -45,6 +45,24 @@ def test_a_value_goes_to_its_neighbours_in_proportion(dtype, start, fraction):
     assert abs(moved.mean() - fraction) < 4 * deviation / x.numel() ** 0.5
     for dimension in (0, 1):  # No row or column moves together.
         assert moved.mean(dimension).std() < 1.3 * deviation / x.shape[dimension] ** 0.5
+
+
+@HALVES
+@pytest.mark.parametrize("size", [1e-6, 1e-4, 1e-2])
+def test_a_known_update_is_kept_in_every_column_with_less_noise(dtype, size):
+    generator = torch.Generator().manual_seed(0)
+    base = (torch.randn(2999, 401, generator=generator) * torch.logspace(-2, -1, 401)).to(dtype)
+    update = size * torch.randn(base.shape, generator=generator)
+    update[7], base[7, 0] = 0, -0.0
+    exact = base + update
+    exact[7] = base[7]
+    rounded = round_keeping_update(exact, update, dtype, "w")
+    assert rounded[7].view(torch.int16).equal(base[7].view(torch.int16))
+    below, above = (torch.nextafter(rounded, torch.full_like(rounded, way)) for way in (-9, 9))
+    assert ((below < exact) & (exact < above)).all()
+    kept = ((rounded.float() - base) * update).sum(0) / update.square().sum(0)
+    assert (kept.mean(), kept.min()) == (pytest.approx(1, abs=0.01), pytest.approx(1, abs=0.25))
+    assert (rounded - exact).norm() < 0.8 * (round_stochastically(exact, dtype, "w") - exact).norm()
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}])

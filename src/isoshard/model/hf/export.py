@@ -13,7 +13,7 @@ from isoshard.errors import InputError, RunError
 from isoshard.files import appearing_whole
 from isoshard.model.hf.config import parse_config
 from isoshard.model.hf.folder import ModelFolder
-from isoshard.model.hf.rounding import round_stochastically
+from isoshard.model.hf.rounding import round_keeping_update, round_stochastically
 from isoshard.model.hf.safetensors import WEIGHT_FILES, Entry, write_safetensors, write_weights
 from isoshard.model.hf.whole import WholeModel
 from isoshard.options import ExportDtype
@@ -71,9 +71,16 @@ def write_adapter(model: WholeModel, out: Path, step: int) -> None:
 
 def _rounded(model: WholeModel, name: str, dtype: torch.dtype) -> Tensor:
     """A frozen tensor has no update to keep, so it takes the nearest values."""
-    exact = model.tensor(name)
-    is_stochastic = dtype.itemsize == 2 and model.trained_parts(name)
-    rounded = round_stochastically(exact, dtype, name) if is_stochastic else exact.to(dtype)
+    if dtype.itemsize > 2 or not model.trained_parts(name):
+        rounded = (exact := model.tensor(name)).to(dtype)
+    else:
+        exact, update = model.merged(name)
+        rounded = model.source.oriented(
+            name,
+            round_stochastically(exact, dtype, name)
+            if update is None
+            else round_keeping_update(exact, update, dtype, name),
+        )
     if rounded.numel() and not torch.stack(rounded.aminmax()).isfinite().all():
         largest = exact.abs().max()
         if not largest.isfinite():

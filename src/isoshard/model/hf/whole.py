@@ -47,6 +47,10 @@ class WholeModel:
         """Give a tensor as a Hugging Face file has it, with any adapter merged in."""
         if name not in self.tensors:
             return self.source.read(name, ())
+        return self.source.oriented(name, self.merged(name)[0]).contiguous()
+
+    def merged(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """Give one of ``tensors`` with any adapter merged in, and that adapter's update."""
         parts = {part: self.trained(part) for part in self.trained_parts(name)}
         shape, _, fill = self.tensors[name]
         if fill is None:
@@ -56,9 +60,11 @@ class WholeModel:
             whole = initial_values(
                 self.like.new_empty(shape), self.source, self.seed, name, fill, shape, region
             )
-        if self.lora and parts:
-            # In fp64 the order of the sum, which differs between machines, does not reach the result.
-            up, down = (part.double() for part in parts.values())
-            for rows, up_rows in zip(whole.split(_MERGED_ROWS), up.split(_MERGED_ROWS), strict=True):
-                rows.copy_(rows.double().addmm_(up_rows, down, alpha=self.lora.scale))
-        return self.source.oriented(name, whole).contiguous()
+        if not (self.lora and parts):
+            return whole, None
+        # In fp64 the order of the sum, which differs between machines, does not reach the result.
+        (up, down), update = (part.double() for part in parts.values()), torch.empty_like(whole)
+        for rows, change, up_rows in zip(*(x.split(_MERGED_ROWS) for x in (whole, update, up)), strict=True):
+            change.copy_((up_rows @ down).mul_(self.lora.scale))
+            rows.copy_(torch.where(change == 0, rows, rows + change))  # Adding 0 would turn -0 into 0.
+        return whole, update
