@@ -34,18 +34,29 @@ def load_data(
     *,
     seq_len: int | None = None,
     chat_template: Source | None = None,
+    objective: str = "auto",
+    label_names: Sequence[str] = (),
 ) -> Dataset:
     """Return the documents in ``files``, as ``model`` tokenises them. Call it before ``run``.
 
     ``chat_template`` is a Jinja file or another model, whose template takes the place of the model's own.
+    ``objective`` is what the rows must suit. ``label_names`` fixes the classes of "classify" and their order.
     """
     paths = [files] if isinstance(files, str | os.PathLike) else files
     folder = ModelFolder.open(model, with_weights=False).with_chat_template(chat_template)
-    return prepare([Path(path) for path in paths], folder, seq_len)
+    return prepare(
+        [Path(path) for path in paths], folder, seq_len, objective=objective, label_names=label_names
+    )
 
 
 def prepare(
-    paths: Sequence[Path], model: ModelFolder, seq_len: int | None, split: Split = "train"
+    paths: Sequence[Path],
+    model: ModelFolder,
+    seq_len: int | None,
+    split: Split = "train",
+    *,
+    objective: str = "auto",
+    label_names: Sequence[str] = (),
 ) -> Dataset:
     """Return the documents of ``paths``, from the cache if it has them. A folder gives its ``split``."""
     piece = piece_length(model, seq_len)
@@ -66,7 +77,15 @@ def prepare(
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     totals["end_tokens"] = tuple(totals["end_tokens"])
-    return Dataset(folder, **totals, seq_len=seq_len, files=paths, skipped_files=skipped)
+    return Dataset(
+        folder,
+        **totals,
+        objective="sft" if objective == "auto" else objective,
+        label_names=tuple(label_names),
+        seq_len=seq_len,
+        files=paths,
+        skipped_files=skipped,
+    )
 
 
 def piece_length(model: ModelFolder, seq_len: int | None) -> int:

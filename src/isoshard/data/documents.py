@@ -74,6 +74,25 @@ def integers(values: ArrayLike, name: str) -> Integers:
 
 
 @dataclass(frozen=True)
+class Row:
+    """A row is the documents that a loss takes together, with what its file says about them.
+
+    ``completion_of`` tells which completion each document belongs to: 0 for the chosen and 1 for the
+    rejected one of a pair, or its index in a group. A completion is several documents only if it is a chat
+    whose replies need prompts of their own. A group has a reward for each completion, and may have, for each
+    document, the log-probabilities that the sampler gave its targets.
+    """
+
+    number: int  # This is its index among the data set's rows.
+    documents: list[Document]
+    completion_of: list[int]
+    rewards: tuple[float, ...] = ()
+    sampler_logprobs: list[NDArray[np.float64]] | None = None
+    margin: float = 0.0  # A reward model must score the chosen completion higher by this much.
+    label: int | None = None  # This is an index into the data set's ``label_names``.
+
+
+@dataclass(frozen=True)
 class Dataset(Sequence[Document]):
     """A data set maps its documents from ``folder``. ``truncated`` rows lost their end to ``seq_len``.
 
@@ -87,6 +106,8 @@ class Dataset(Sequence[Document]):
     split_rows: int  # the rows that gave several documents
     digest: str  # of the documents themselves
     end_tokens: tuple[int, ...]  # the ids that end the learnt replies of chats
+    objective: str  # the one that was asked for, or what "auto" came to
+    label_names: tuple[str, ...]  # the classes of "classify", in the order of the head's outputs
     seq_len: int | None
     files: tuple[Path, ...] = field(compare=False)
     skipped_files: tuple[Path, ...] = field(compare=False)  # those of a folder's other splits
@@ -131,6 +152,15 @@ class Dataset(Sequence[Document]):
         """Each rank maps the files itself."""
         return Dataset, tuple(getattr(self, one.name) for one in fields(self))
 
+    @property
+    def row_count(self) -> int:
+        return len(self._row_ends)
+
+    def row(self, number: int) -> Row:
+        number = range(self.row_count)[number]
+        documents = self[self._row_ends[number - 1] if number else 0 : self._row_ends[number]]
+        return Row(number, documents, [0] * len(documents))
+
     def place(self, index: int) -> str:
         """Return the file and the line of the row that document ``index`` came from."""
         places = np.memmap(self.folder / self.PLACES_FILE, dtype="<i8", mode="r").reshape(-1, 3)
@@ -159,20 +189,29 @@ class Dataset(Sequence[Document]):
         for indices in self.step_indices(batch_tokens, epoch, seed):
             yield [self[index] for index in indices.tolist()]
 
+    def row_steps(self, batch_tokens: int, epoch: int = 0, seed: int | None = None) -> Iterator[list[Row]]:
+        """Yield the same steps as ``steps``, with each one's documents in their rows."""
+        for numbers in self.step_row_numbers(batch_tokens, epoch, seed):
+            yield [self.row(number) for number in numbers.tolist()]
+
     def step_indices(self, batch_tokens: int, epoch: int, seed: int | None) -> Iterator[Integers]:
-        """Yield each step's documents. A step takes the next whole rows that fit, and at least one."""
-        order = np.arange(len(self._row_ends))
+        """Yield the indices of each step's documents."""
+        sizes = np.diff(self._row_ends, prepend=0)
+        for rows in self.step_row_numbers(batch_tokens, epoch, seed):
+            yield rows if len(self) == self.row_count else self._documents_of(rows, sizes[rows])
+
+    def step_row_numbers(self, batch_tokens: int, epoch: int, seed: int | None) -> Iterator[Integers]:
+        """Yield each step's row numbers. A step takes the next whole rows that fit, and at least one."""
+        order = np.arange(self.row_count)
         if seed is not None:
             # NumPy promises that this generator, unlike its newer ones, never changes its numbers.
             np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
         ends = np.cumsum(np.diff(self.ends[self._row_ends - 1], prepend=0)[order])
-        sizes = np.diff(self._row_ends, prepend=0)
         start = 0
         while start < len(order):
             limit = (int(ends[start - 1]) if start else 0) + min(batch_tokens, self.tokens)
             stop = max(start + 1, int(np.searchsorted(ends, limit, side="right")))
-            rows = order[start:stop]
-            yield self._documents_of(rows, sizes[rows]) if self.split_rows else rows
+            yield order[start:stop]
             start = stop
 
     def _documents_of(self, rows: Integers, sizes: Integers) -> Integers:
