@@ -6,7 +6,9 @@ import os
 import shutil
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from filelock import FileLock
 
 from isoshard.data.documents import Dataset
 from isoshard.data.files import Split, find_files
+from isoshard.data.formats.encode import Encoder
 from isoshard.data.formats.rows import file_kind
 from isoshard.data.model_facts import ModelFacts
 from isoshard.data.store import write_dataset
@@ -86,6 +89,14 @@ def prepare(
         files=paths,
         skipped_files=skipped,
     )
+
+
+def template_end_tokens(model: ModelFolder) -> list[int]:
+    """Return the ids that end a plain reply under the model's chat template, if it has one."""
+    encoder, chat = Encoder(_facts(model)), [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    with suppress(InputError):
+        list(chain.from_iterable(encoder.encode(list(encoder.parse({"messages": chat})))))
+    return encoder.end_tokens()
 
 
 def piece_length(model: ModelFolder, seq_len: int | None) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isoshard.data.cache import template_end_tokens
 from isoshard.data.documents import Dataset
 from isoshard.engine.engine import Engine
 from isoshard.engine.export import export_sharded
@@ -19,6 +20,7 @@ from isoshard.kernels.precision import wide
 from isoshard.mesh.machine import has_bf16
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.architecture import BlockStage
+from isoshard.model.hf.end_tokens import unlearnt
 from isoshard.model.hf.export import write_adapter, write_model
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.source import WeightSource
@@ -38,7 +40,8 @@ _USUAL_LENGTH = 2048  # Layers are placed for documents of this length, unless t
 class Model(Engine):
     """It holds this rank's shard of a model's weights. The ``options`` are those of ``ModelOptions``.
 
-    Given the ``data`` that it will train on, it places a pipeline's layers for that.
+    Given the ``data`` that it will train on, it places a pipeline's layers for that. Under LoRA it
+    also trains the rows of any end token that it has never learnt: the data's, or else its template's.
     """
 
     def __init__(
@@ -47,18 +50,25 @@ class Model(Engine):
         mesh: Mesh,
         *,
         data: Dataset | DataSummary | None = None,
+        chat_template: str | PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         given = resolved(ModelOptions(**options), mesh)
         self.folder = (
             source if isinstance(source, ModelFolder) else ModelFolder.open(source, given.init == "stored")
         )
+        self.folder = self.folder.with_chat_template(chat_template)
         arch = self.folder.architecture
         require_layout(mesh.layout, arch, given.interleave)
         if isinstance(data, Dataset):
             data = DataSummary.of(data, arch)
         summary = data or DataSummary.of_text(min(_USUAL_LENGTH, arch.max_positions), arch)
-        parallelism = Parallelism(mesh, given, arch.hidden)
+        trained_tokens: tuple[int, ...] = ()
+        if given.lora_rank and mesh.rank == 0:
+            trained_tokens = unlearnt(
+                self.folder, data.end_tokens if data else template_end_tokens(self.folder)
+            )
+        parallelism = Parallelism(mesh, given, arch.hidden, mesh.job.gather_objects(trained_tokens)[0])
         self.placement = stage_layers(arch, summary, mesh.pp.size, given.interleave)
         stages = [BlockStage(arch, parallelism, x) for x in self.placement[mesh.pp.rank :: mesh.pp.size]]
         self._start(stages, arch.traits, parallelism, given, self.folder, self.folder.mask_tokens)

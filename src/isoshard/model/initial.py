@@ -8,7 +8,7 @@ from torch import Tensor
 from isoshard.kernels.precision import wide
 from isoshard.kernels.random import fill_normal_
 from isoshard.model.hf.source import WeightSource
-from isoshard.parallel.tensor.lora import is_adapter
+from isoshard.parallel.tensor.lora import is_adapter, row_of
 from isoshard.parallel.weights import Fill, Region
 
 
@@ -16,6 +16,8 @@ def initial_values(
     out: Tensor, model: WeightSource, seed: int, name: str, fill: Fill, shape: Sequence[int], region: Region
 ) -> Tensor:
     """Fill ``out`` with a ``region`` of the tensor ``name``, whose whole has ``shape``."""
+    if row := row_of(name):
+        name, region = row[0], (range(row[1], row[1] + 1), region[1])
     if model.stored is not None and not is_adapter(name):
         return out.copy_(model.read(name, region))
     if fill in ("ones", "zeros"):

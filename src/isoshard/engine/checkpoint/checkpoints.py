@@ -41,6 +41,7 @@ from isoshard.files import commit, scratch_path, writing
 from isoshard.mesh.workspace import Workspace
 from isoshard.model.hf.safetensors import CODES, Entry, write_safetensors
 from isoshard.options import at_least
+from isoshard.parallel.tensor.lora import row_of
 
 _POLL_SECONDS, _MEETING_SECONDS = 0.01, 0.5
 
@@ -97,7 +98,8 @@ class Checkpoints:
         def load(bucket: Bucket) -> None:
             for kind, share in self._optimizer.shares(bucket).items():
                 for piece in bucket.pieces():
-                    checkpoint.read(kind, piece.name, piece.region, piece.within(share))
+                    if piece.name in checkpoint.tensors:
+                        checkpoint.read(kind, piece.name, piece.region, piece.within(share))
             bucket.round()
 
         self._model.state.update(load, self._model.state.trained)
@@ -186,7 +188,8 @@ class Checkpoints:
             for tensors in (checkpoint.tensors, self._model.whole.tensors)
         )
         for name in sorted(saved.keys() | own.keys()):
-            if saved.get(name) != own.get(name):
+            # A token's row that the run has not trained so far starts from the model's.
+            if saved.get(name) != own.get(name) and (name in saved or not row_of(name)):
                 raise InputError(
                     f"{checkpoint.path} has {name} as {saved.get(name)}, and the model as {own.get(name)}"
                 )

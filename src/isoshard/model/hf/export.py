@@ -1,7 +1,7 @@
 """Writing a model as a Hugging Face folder, or its adapters as a PEFT folder, one tensor at a time."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isoshard.errors import InputError, RunError
+from isoshard.errors import RunError
 from isoshard.files import appearing_whole
 from isoshard.model.hf.config import parse_config
+from isoshard.model.hf.end_tokens import read_json, stopping_tokens
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.rounding import round_keeping_update, round_stochastically
 from isoshard.model.hf.safetensors import WEIGHT_FILES, Entry, write_safetensors, write_weights
 from isoshard.model.hf.whole import WholeModel
 from isoshard.options import ExportDtype
-from isoshard.parallel.tensor.lora import DOWN
+from isoshard.parallel.tensor.lora import DOWN, row_of
 
 STAMP_FILE = "isoshard.json"  # It says which step an export holds.
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_ADAPTER_PREFIX = "base_model.model."
+_ADAPTER_PREFIX, _PEFT_ROWS = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 
 
 def write_model(
@@ -58,13 +59,24 @@ def write_adapter(model: WholeModel, out: Path, step: int) -> None:
         "fan_in_fan_out": bool(arch.names.transposed),
         "target_modules": [name.removesuffix(DOWN) for name in names if name.endswith(DOWN)],
     }
-    entries = {_ADAPTER_PREFIX + name: Entry(model.tensors[name].shape, model.like.dtype) for name in names}
+    # PEFT stacks a table's trained rows in one tensor.
+    stacks, tokens = defaultdict[str, list[str]](list), defaultdict[str, list[int]](list)
+    for name in names:
+        if row := row_of(name):
+            tokens[table := row[0].removesuffix(".weight")].append(row[1])
+        stacks[_ADAPTER_PREFIX + (table + _PEFT_ROWS if row else name)].append(name)
+    entries = {}
+    for key, parts in stacks.items():
+        height, *rest = model.tensors[parts[0]].shape
+        entries[key] = Entry((height * len(parts), *rest), model.like.dtype)
     with appearing_whole(out) as folder:
-        _write_json(folder / "adapter_config.json", config)
+        _write_json(
+            folder / "adapter_config.json", config | ({"trainable_token_indices": tokens} if tokens else {})
+        )
         write_safetensors(
             folder / "adapter_model.safetensors",
             entries,
-            lambda key: model.trained(key.removeprefix(_ADAPTER_PREFIX)),
+            lambda key: torch.cat([model.trained(name) for name in stacks[key]]),
         )
         _write_json(folder / STAMP_FILE, {"step": step})
 
@@ -97,7 +109,7 @@ def _state_dtype(path: Path, entries: Mapping[str, Entry]) -> None:
     sizes = Counter[torch.dtype]()
     for entry in entries.values():
         sizes[entry.dtype] += entry.size
-    config, name = _read_json(path), str(sizes.most_common(1)[0][0]).removeprefix("torch.")
+    config, name = read_json(path), str(sizes.most_common(1)[0][0]).removeprefix("torch.")
     stated = dict.fromkeys([key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"], name)
     if config | stated != config:
         _write_json(path, config | stated)
@@ -106,27 +118,17 @@ def _state_dtype(path: Path, entries: Mapping[str, Entry]) -> None:
 def _add_end_tokens(folder: Path, end_tokens: Collection[int]) -> None:
     if not end_tokens:
         return
-    path, config = folder / "generation_config.json", _read_json(folder / "config.json")
+    path, known = folder / "generation_config.json", stopping_tokens(folder)
     if path.exists():
-        generation = _read_json(path)
+        generation = read_json(path)
     else:  # Transformers would have derived one from the config, and does not once there is a file.
         from transformers import GenerationConfig
 
         generation = GenerationConfig.from_model_config(parse_config(folder / "config.json")).to_diff_dict()
-    stated = generation.get("eos_token_id")
-    known = config.get("eos_token_id") if stated is None else stated
-    known = [known] if isinstance(known, int) else known or []
     added = sorted(set(end_tokens) - set(known))
-    if added or stated is None or not path.exists():
+    if added or generation.get("eos_token_id") is None or not path.exists():
         generation.pop("_from_model_config", None)
         _write_json(path, generation | {"eos_token_id": known + added})
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"the model's {path.name} cannot be read ({error}); mend it or delete it") from None
 
 
 def _write_json(path: Path, contents: Mapping[str, Any]) -> None:

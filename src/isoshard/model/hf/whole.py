@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from isoshard.model.hf.source import WeightSource
 from isoshard.model.initial import initial_values
-from isoshard.parallel.tensor.lora import DOWN, UP, Lora, is_adapter
+from isoshard.parallel.tensor.lora import DOWN, UP, Lora, is_adapter, row_of
 from isoshard.parallel.weights import Fill
 
 _MERGED_ROWS = 256
@@ -34,13 +35,22 @@ class WholeModel:
     seed: int
     lora: Lora | None
 
+    @cached_property
+    def _rows(self) -> dict[str, dict[str, int]]:
+        """Return, for each frozen table, the names of its trained rows and their tokens."""
+        rows: dict[str, dict[str, int]] = {}
+        for name in self.tensors:
+            if row := row_of(name):
+                rows.setdefault(row[0], {})[name] = row[1]
+        return rows
+
     def names(self, adapters: bool = False) -> list[str]:
         return [name for name in self.tensors if is_adapter(name) == adapters]
 
     def trained_parts(self, name: str) -> list[str]:
         """Name the trained tensors that ``tensor(name)`` is made of, in the order that it fetches them."""
         projection = name.removesuffix(".weight")
-        parts = (name, projection + UP, projection + DOWN)
+        parts = (name, projection + UP, projection + DOWN, *self._rows.get(name, ()))
         return [part for part in parts if part in self.tensors and self.tensors[part].frozen is None]
 
     def tensor(self, name: str) -> Tensor:
@@ -60,6 +70,8 @@ class WholeModel:
             whole = initial_values(
                 self.like.new_empty(shape), self.source, self.seed, name, fill, shape, region
             )
+        for row, token in self._rows.get(name, {}).items():
+            whole[token] = parts.pop(row)[0]
         if not (self.lora and parts):
             return whole, None
         # In fp64 the order of the sum, which differs between machines, does not reach the result.
