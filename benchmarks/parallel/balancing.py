@@ -65,11 +65,11 @@ def _time_heads(mesh, repeats):
 def _time_planning() -> float:
     import numpy as np
 
-    from isoshard.parallel.balancing.transfers import fair_shares, transfers
+    from isoshard.parallel.balancing.transfers import fair_quotas, transfers
 
     seconds = []
     for seed in range(20):
         counts, started = np.random.default_rng(seed).integers(0, 1000, (1024, 8)), time.perf_counter()
-        transfers(counts, fair_shares(counts), 500)
+        transfers(counts, fair_quotas(counts), 500)
         seconds.append(time.perf_counter() - started)
     return median(seconds)

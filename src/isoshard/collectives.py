@@ -1,4 +1,4 @@
-"""Differentiable communication along an axis.
+"""These collectives communicate along an axis, and autograd differentiates them.
 
 Every call leaves its input untouched and takes uneven and empty shards. Slices follow
 ``torch.tensor_split``. A call that needs the other ranks' sizes exchanges them, unless given ``sizes=``.
@@ -24,7 +24,7 @@ _Call = TypeVar("_Call", bound=Callable[..., Tensor])
 
 
 def _named(call: _Call) -> _Call:
-    """So that an error names this call and its tensor, and not the exchanges that it is made of."""
+    """Make an error name this call and its tensor, and not the exchanges that it is made of."""
 
     @wraps(call)
     def logged(x: Tensor, axis: Axis, *args: Any, **kwargs: Any) -> Tensor:
@@ -38,18 +38,18 @@ def _named(call: _Call) -> _Call:
 
 
 def copy(x: Tensor, axis: Axis) -> Tensor:
-    """Forward: identity. Backward: sum over the axis."""
+    """Return ``x`` unchanged. Backward all-reduces its gradient. This is Megatron's ``f``."""
     return _pair(x, axis, _identity, lambda grad: axis.sum(grad).wait())
 
 
 @_named
 def all_reduce(x: Tensor, axis: Axis) -> Tensor:
-    """Forward: sum over the axis. Backward: identity."""
+    """Return the sum of the ranks' ``x``. Backward passes the gradient on. This is Megatron's ``g``."""
     return _pair(x, axis, lambda x: axis.sum(x).wait(), _identity)
 
 
 def split(x: Tensor, axis: Axis, dim: int, *, sizes: Sequence[int] | None = None) -> Tensor:
-    """Forward: this rank's slice. Backward: all-gather."""
+    """Return this rank's slice of ``x`` along ``dim``. Backward all-gathers."""
     cuts = _slices(x, axis, dim, sizes)
     return _pair(x, axis, lambda x: _own(x, axis, dim, cuts), lambda grad: _gather(grad, axis, dim, cuts))
 
@@ -63,10 +63,10 @@ def all_gather(
     *,
     sizes: Sequence[int] | None = None,
 ) -> Tensor:
-    """Forward: all ranks' tensors, joined along ``dim``.
+    """Return all ranks' tensors, joined along ``dim``.
 
-    Backward: this rank's slice (``grad="slice"``, when all ranks use the result alike), or a
-    reduce-scatter (``grad="sum"``, when each uses it differently).
+    Backward takes this rank's slice (``grad="slice"``, when all ranks use the result alike), or
+    reduce-scatters (``grad="sum"``, when each uses it differently).
     """
     if grad not in ("slice", "sum"):
         raise InputError(f"grad={grad!r} is neither 'slice' nor 'sum'")
@@ -77,7 +77,7 @@ def all_gather(
 
 @_named
 def reduce_scatter(x: Tensor, axis: Axis, dim: int, *, sizes: Sequence[int] | None = None) -> Tensor:
-    """Forward: this rank's slice of the sum. Backward: all-gather."""
+    """Return this rank's slice, along ``dim``, of the sum of the ranks' ``x``. Backward all-gathers."""
     cuts = _slices(x, axis, dim, sizes)
     return _pair(x, axis, lambda x: _scatter_sum(x, axis, dim, cuts), lambda g: _gather(g, axis, dim, cuts))
 
@@ -86,9 +86,9 @@ def reduce_scatter(x: Tensor, axis: Axis, dim: int, *, sizes: Sequence[int] | No
 def all_to_all(
     x: Tensor, axis: Axis, split_dim: int, gather_dim: int, *, sizes: Sequence[int] | None = None
 ) -> Tensor:
-    """Forward: slice r of ``split_dim`` goes to rank r, which joins what it gets along ``gather_dim``.
+    """Send slice r of ``split_dim`` to rank r, and join what arrives along ``gather_dim``.
 
-    Backward: the reverse exchange. ``sizes`` are the ranks' sizes along ``gather_dim``.
+    Backward makes the reverse exchange. ``sizes`` are the ranks' sizes along ``gather_dim``.
     """
     theirs = tuple(_shards(x, axis, gather_dim, sizes))
     sent, received = _traded(x.shape, theirs, split_dim, gather_dim, axis.rank)
@@ -102,7 +102,7 @@ def all_to_all(
 
 @_named
 def ring_shift(x: Tensor, axis: Axis, *, sizes: Sequence[int] | None = None) -> Tensor:
-    """Forward: to the next rank, from the previous. Backward: the other way round.
+    """Send ``x`` to the next rank, and return the previous rank's. Backward goes the other way round.
 
     The ranks' shapes may differ in any dimension. With ``sizes`` they differ in the first alone.
     """
@@ -115,10 +115,11 @@ def ring_shift(x: Tensor, axis: Axis, *, sizes: Sequence[int] | None = None) -> 
 
 
 class _Adjoints(torch.autograd.Function):
-    """Two linear maps, each the other's gradient."""
+    """This applies one of two linear maps, each of which is the other's gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: _Map, backward: _Map) -> Tensor:
+        """``x`` may have any shape, and ``forward`` decides the result's."""
         ctx.reversed = backward, forward
         return forward(x)
 
@@ -134,7 +135,7 @@ def _pair(x: Tensor, axis: Axis, forward: _Map, backward: _Map) -> Tensor:
 
 
 def _slices(x: Tensor, axis: Axis, dim: int, sizes: Sequence[int] | None) -> list[int]:
-    """The sizes into which ``x``, whole along ``dim``, is to be cut."""
+    """Return the sizes into which ``x``, whole along ``dim``, is to be cut."""
     if sizes is None:
         return even_sizes(x.shape[dim], axis.size)
     if len(sizes) != axis.size or sum(sizes) != x.shape[dim] or min(sizes) < 0:
@@ -143,7 +144,7 @@ def _slices(x: Tensor, axis: Axis, dim: int, sizes: Sequence[int] | None) -> lis
 
 
 def _shards(x: Tensor, axis: Axis, dim: int, sizes: Sequence[int] | None) -> list[int]:
-    """The size along ``dim`` of every rank's ``x``."""
+    """Return the size along ``dim`` of every rank's ``x``."""
     if sizes is not None:
         if len(sizes) != axis.size or sizes[axis.rank] != x.shape[dim] or min(sizes) < 0:
             raise InputError(
@@ -160,7 +161,7 @@ def _shards(x: Tensor, axis: Axis, dim: int, sizes: Sequence[int] | None) -> lis
 def _traded(
     shape: torch.Size, sizes: tuple[int, ...], split_dim: int, gather_dim: int, rank: int
 ) -> tuple[list[_Shape], list[_Shape]]:
-    """The shapes that an all-to-all sends to each rank, and receives from each."""
+    """Return the shapes that an all-to-all sends to each rank, and those that it receives from each."""
     ranks = len(sizes)
     theirs = [_resized(shape, gather_dim, size) for size in sizes]
     return (
@@ -214,7 +215,7 @@ def _counts(shapes: Sequence[_Shape]) -> list[int]:
 
 
 def _pack(x: Tensor, dim: int, shapes: Sequence[_Shape]) -> Tensor:
-    """The slices of ``x`` along ``dim``, which have ``shapes``, one after another in a flat tensor."""
+    """Lay the slices of ``x`` along ``dim``, which have ``shapes``, end to end in a flat tensor."""
     if dim == 0:
         return x.flatten()
     flat = x.new_empty(x.numel())
@@ -232,5 +233,5 @@ def _unpack(flat: Tensor, dim: int, shapes: Sequence[_Shape]) -> Tensor:
 
 
 def _shaped(fresh: Tensor, shape: _Shape) -> Tensor:
-    """Not ``view``: autograd forbids changing in place a view that a custom Function returned."""
+    """Reshape without ``view``, as autograd forbids changing in place a view that a Function returned."""
     return fresh if len(shape) == 1 else fresh.resize_(shape)

@@ -16,7 +16,7 @@ from oracle import make_model
 import isoshard
 from isoshard import Document, InputError
 from isoshard.model.hf.folder import ModelFolder
-from isoshard.parallel.balancing.transfers import fair_shares, transfers
+from isoshard.parallel.balancing.transfers import fair_quotas, transfers
 
 
 @settings(max_examples=300)
@@ -28,10 +28,10 @@ from isoshard.parallel.balancing.transfers import fair_shares, transfers
     )
 )
 def test_the_plan(counts):
-    shares = fair_shares(counts)
+    shares = fair_quotas(counts)
     assert (shares.sum(axis=0) == counts.sum(axis=0)).all()
     assert max(np.ptp(shares, axis=0).max(), np.ptp(shares.sum(axis=1))) <= 1
-    assert (fair_shares(shares) == shares).all()
+    assert (fair_quotas(shares) == shares).all()
     sent, received = np.stack([transfers(counts, shares, rank) for rank in range(len(counts))], axis=1)
     assert (sent == received.transpose(1, 0, 2)).all()
     assert (sent >= 0).all()

@@ -58,7 +58,7 @@ def test_the_traffic_of_activations_is_exact(
         with (
             mock.patch("isoshard.engine.state.bucket.Bucket.reduce"),
             mock.patch.object(isoshard.Model, "_total"),
-            mock.patch("isoshard.engine.batches.fair_shares", lambda counts: counts),  # depends on the data
+            mock.patch("isoshard.engine.batches.fair_quotas", lambda counts: counts),  # depends on the data
         ):
             model.backward(documents)
         return mesh.job.log.sent - before

@@ -16,7 +16,7 @@ from isoshard.mesh.axis import Axis
 from isoshard.model.network import Traits
 from isoshard.objectives.examples import Example
 from isoshard.objectives.interface import GroupLoss, Objective
-from isoshard.parallel.balancing.transfers import fair_shares, transfers
+from isoshard.parallel.balancing.transfers import fair_quotas, transfers
 from isoshard.parallel.context.partition import TokenSpans, place
 from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.route import Moves
@@ -61,7 +61,7 @@ def to_tokens(groups: Groups, step: Step, traits: Traits, parallelism: Paralleli
     predicting = [[x[answers[x] != IGNORED] for x in peers] for peers in by_holder]
     # Rows move between like holders. Taken as kinds, the holders also even out the tensor axes' totals.
     counts = np.array([list(map(len, peers)) for peers in predicting]).T
-    fair = fair_shares(counts) if traits.moves_targets else counts
+    fair = fair_quotas(counts) if traits.moves_targets else counts
     evened = (_evened(peers, counts[:, [i]], fair[:, [i]], own) for i, peers in enumerate(predicting))
     arriving, moves = zip(*evened, strict=True)
     places = np.cumsum(answers != IGNORED)[np.concatenate(arriving)] - 1

@@ -1,1 +1,1 @@
-"""One-device compute. Nothing here knows a rank."""
+"""Kernels compute on one device. Nothing here knows a rank."""

@@ -1,4 +1,4 @@
-"""The activations of the MLP. A gated one is ``curve(gate) * up``, of the two halves of each row."""
+"""These are the MLP's activations. A gated one is ``curve(gate) * up``, on the two halves of each row."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch.nn.functional import gelu, silu
 from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.fusion import fused_if
 from isoshard.kernels.memo import is_recomputed
-from isoshard.kernels.precision import cached_blocks, wide
+from isoshard.kernels.precision import cached_chunks, wide
 
 Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh"]
 GATED = ("swiglu", "geglu")
@@ -29,13 +29,13 @@ def _silu(x: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor | None]:
 
 
 def _gelu_tanh(x: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """On a CPU as ``x * sigmoid(a x + b x**3)``, since PyTorch's tanh is five times slower there."""
+    """A CPU computes it as ``x * sigmoid(a x + b x**3)``, since PyTorch's tanh is five times slower there."""
     if not x.is_cpu:
         slope = None if factor is None else torch.ops.aten.gelu_backward(factor, x, approximate="tanh")
         return gelu(x, approximate="tanh"), slope
     value, slope = x.new_empty(x.shape), x.new_empty(x.shape)
     linear = x.new_full((), _LINEAR, dtype=wide(x.dtype))
-    for rows, values, slopes in cached_blocks(x, value, slope):
+    for rows, values, slopes in cached_chunks(x, value, slope):
         exact = rows.to(linear.dtype)
         gate = torch.addcmul(linear, exact, exact, value=_CUBIC).mul_(exact).sigmoid_()
         gated = exact * gate
@@ -62,12 +62,13 @@ def activation(name: Activation, kernels: KernelChoice) -> Callable[[Tensor], Te
 
 
 class _Activate(torch.autograd.Function):
-    """Unfused, the slopes are cheapest formed with the value. Fused or recomputed, the input is kept."""
+    """Unfused, the slopes are cheapest to form with the value. Fused or recomputed, it keeps the input."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, curve: _Curve, is_gated: bool, is_fused: bool, keeps_slopes: bool
     ) -> Tensor:
+        """Map ``[tokens, units]``, or if gated ``[tokens, 2 * units]``, to ``[tokens, units]``."""
         ctx.is_fused = is_fused
         ctx.rule = None if keeps_slopes else (curve, is_gated)
         if not keeps_slopes:
@@ -96,7 +97,7 @@ def _gradient(x: Tensor, grad: Tensor, curve: _Curve, is_gated: bool) -> Tensor:
 
 
 def _slopes(x: Tensor, curve: _Curve, is_gated: bool) -> tuple[Tensor, list[Tensor]]:
-    """The curve's value, and the output's derivatives by each part of a row."""
+    """Return the curve's value, and the output's derivatives by the gate and by any other half."""
     gate, up = x.chunk(2, dim=1) if is_gated else (x, x.new_ones(()))
     curved, slope = curve(gate, up)
     assert slope is not None
@@ -104,7 +105,7 @@ def _slopes(x: Tensor, curve: _Curve, is_gated: bool) -> tuple[Tensor, list[Tens
 
 
 def _times(slopes: Sequence[Tensor], grad: Tensor) -> Tensor:
-    """The products, side by side."""
+    """Multiply each of the ``slopes`` by ``grad``, and join the results along the features."""
     if torch.compiler.is_compiling():  # it takes no strided ``out``, and joins at no cost
         return torch.cat([slope * grad for slope in slopes], dim=1)
     joined = grad.new_empty(len(grad), len(slopes), grad.shape[1])

@@ -1,4 +1,4 @@
-"""The choice between plain and tuned kernels, as a value that is passed to whatever runs one."""
+"""The choice between plain and tuned kernels is a value that is passed to whatever runs one."""
 
 from dataclasses import dataclass, fields
 

@@ -1,4 +1,4 @@
-"""Dropout by global coordinates, at one multiplication an element.
+"""Dropout is a function of global coordinates, and costs one multiplication an element.
 
 Each row and each column of a site gets a random odd number, and an element is dropped if the product of
 its two, modulo 2**32, is low (multiply-shift hashing; Dietzfelbinger et al. 1997). That is cheaper than
@@ -18,7 +18,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Mask(NamedTuple):
-    """The numbers of some rows and of some columns, shaped to broadcast against each other."""
+    """A mask holds the random numbers of some rows and columns, shaped to broadcast against each other."""
 
     rate: float
     rows: Tensor
@@ -29,29 +29,29 @@ class Mask(NamedTuple):
         return 1 / (1 - self.rate)
 
     def kept(self, dtype: torch.dtype) -> Tensor:
-        """Ones and zeros, for ``zero_dropped`` on a tensor of ``dtype``."""
+        """Return 1 for each kept element and 0 for the rest, as ``zero_dropped`` needs for ``dtype``."""
         return (self.rows * self.columns).ge_(lowest_kept(self.rate)).to(_INTEGERS[dtype.itemsize])
 
 
 class DropoutSite(NamedTuple):
-    """One place where a model drops values, in one step."""
+    """A site is one place where a model drops values, in one step."""
 
     rate: float
     key: int
 
     def mask(self, rows: tuple[Tensor, ...], columns: Tensor) -> Mask:
-        """The mask whose rows have the coordinates ``rows``, which broadcast against each other."""
+        """Return the mask whose rows have the coordinates ``rows``, which broadcast against each other."""
         keys = fold(self.key, *rows), fold(key_of(self.key, "columns"), columns)
         return Mask(self.rate, *(key.bitwise_or_(1).to(torch.int32) for key in keys))
 
 
 def lowest_kept(rate: float) -> int:
-    """Of the products, as int32."""
+    """Return the int32 threshold: an element is kept if its row's number times its column's reaches it."""
     return int(rate * 2**32) - 2**31
 
 
 def zero_dropped(x: Tensor, kept: Tensor) -> Tensor:
-    """Multiplies the bits as integers, which PyTorch does many times faster than it applies booleans."""
+    """Multiply the bits as integers, which PyTorch does many times faster than it applies booleans."""
     return (x.view(kept.dtype) * kept).view(x.dtype)
 
 
@@ -63,6 +63,7 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Mask, is_fused: bool) -> Tensor:
         # The mask is small. Saved for backward, it would make recompute replay all that comes before it.
+        """``x`` and the result are ``[tokens, features]``."""
         ctx.mask, ctx.is_fused = mask, is_fused
         return fused_if(is_fused, _drop)(x, *mask)
 

@@ -1,4 +1,4 @@
-"""A hash of a tensor's bits and of where they stand, computed on its device."""
+"""A fingerprint is a hash of a tensor's bits and of where they stand, computed on its device."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from isoshard.kernels.precision import cached_blocks
+from isoshard.kernels.precision import cached_chunks
 from isoshard.kernels.random import fold
 
 _ROW_WORDS = 1024
@@ -24,7 +24,7 @@ def fingerprint(x: Tensor) -> Tensor:
     # A product modulo 2**32 keeps little of a word's top bits, so they are also taken from lower down.
     sums = [
         (rows >> 16).mul_(high).addcmul_(rows, low).sum(dim=1, dtype=torch.int32)
-        for (rows,) in cached_blocks(words)
+        for (rows,) in cached_chunks(words)
     ]
     return fold(1, torch.arange(len(words), device=x.device), torch.cat(sums).long() & 0xFFFF_FFFF).sum()
 

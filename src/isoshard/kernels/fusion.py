@@ -1,4 +1,4 @@
-"""Fusing a function of rows into one kernel, by ``torch.compile``."""
+"""``torch.compile`` fuses a function of rows into one kernel."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Costly results, kept from a layer's forward pass so that recompute need not form them again."""
+"""A memo keeps costly results of a layer's forward pass, so that recompute need not form them again."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ Results = tuple[Tensor, ...]
 
 
 class Memo:
-    """A memo keeps the results of the ``kinds`` given. Nothing may change such a result in place."""
+    """It keeps the results of the ``kinds`` given. Nothing may change such a result in place."""
 
     def __init__(self, kinds: Collection[Kind]) -> None:
         self._kinds = kinds

@@ -1,4 +1,4 @@
-"""RMS and layer normalisation, of rows that may lie in parts on several devices.
+"""RMS norm and layer norm work here on rows that may lie in parts on several devices.
 
 Backward needs only the input and one or two numbers a row.
 """
@@ -16,7 +16,7 @@ from isoshard.kernels.precision import wide
 
 
 class Width(NamedTuple):
-    """Rows of ``total`` features. ``complete`` turns sums over the local ones into sums over all."""
+    """Rows have ``total`` features. ``complete`` turns sums over the local ones into sums over all."""
 
     total: int
     complete: Callable[[Tensor], Tensor] | None = None
@@ -28,7 +28,7 @@ class Width(NamedTuple):
 def normalise(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width, kernels: KernelChoice
 ) -> Tensor:
-    """Layer norm if there is a ``bias``, and otherwise RMS norm."""
+    """Apply layer norm to ``[..., features]`` if there is a ``bias``, and otherwise RMS norm."""
     if width.complete is None and bias is not None:
         # On a CPU, PyTorch sums the weights' gradients in the weights' dtype.
         dtype = wide(x.dtype) if x.is_cpu else x.dtype
@@ -44,6 +44,7 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, width: Width, is_fused: bool
     ) -> Tensor:
+        """``x`` and the result are ``[..., features]``. The weight and any bias are ``[features]``."""
         out, scale, mean = fused_if(is_fused, _forward)(x, weight, bias, eps, width)
         ctx.width, ctx.is_fused = width, is_fused
         ctx.save_for_backward(x, weight, scale, mean)

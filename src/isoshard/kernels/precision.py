@@ -1,4 +1,4 @@
-"""The precisions, and sums in at least fp32."""
+"""Each precision has a dtype for its activations, and sums are taken in at least fp32."""
 
 from collections.abc import Iterable
 
@@ -11,12 +11,12 @@ CACHED_ELEMENTS = 1 << 17  # of fp32, about half of a core's cache
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """``dtype``, but at least fp32."""
+    """Return the dtype in which values of ``dtype`` are summed: fp32, or for fp64 itself."""
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def cached_blocks(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-    """The same rows of each tensor: on a CPU, few enough that a widened copy of the first stays in cache."""
+def cached_chunks(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Cut the tensors alike by rows: on a CPU, so that a widened chunk of the first stays in cache."""
     x = tensors[0]
     if torch.compiler.is_compiling() or not x.is_cpu or x.numel() <= CACHED_ELEMENTS:
         return [tensors]
@@ -25,9 +25,9 @@ def cached_blocks(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
 
 
 def add_widened_(total: Tensor, term: Tensor) -> Tensor:
-    """``total += term``. Left to itself, PyTorch on a CPU first widens a copy of all of ``term``."""
+    """Add ``term`` to ``total``. Left to itself, PyTorch on a CPU first widens a copy of all of ``term``."""
     if term.dtype is total.dtype:
         return total.add_(term)
-    for place, block in cached_blocks(total, term):
-        place.add_(block)
+    for place, chunk in cached_chunks(total, term):
+        place.add_(chunk)
     return total

@@ -1,4 +1,4 @@
-"""Rotary position embedding (Su et al. 2021), pairing feature i with feature i + d/2."""
+"""Rotary position embedding (RoPE; Su et al. 2021) pairs feature i with feature i + d/2."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from isoshard.kernels.upload import upload
 
 
 class Rotation:
-    """The rotation of each token's heads by its position."""
+    """A rotation turns each token's heads by the angles of its position."""
 
     def __init__(
         self,
@@ -39,6 +39,7 @@ class Rotation:
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: int, is_fused: bool) -> Tensor:
+        """``x`` and the result are ``[tokens, heads, d]``. ``cos`` and ``sin`` are ``[tokens, 1, d]``."""
         ctx.reverse = cos, sin, -direction, is_fused
         return fused_if(is_fused, _rotate)(x, cos, sin, direction)
 

@@ -1,4 +1,4 @@
-"""The exponentials of a softmax over a chunk of logits, in at least fp32 but without a copy of the chunk.
+"""A softmax's exponentials are formed in at least fp32, but without a copy of the chunk of logits.
 
 Logarithms are in base 2, because PyTorch's CPU ``exp2`` is several times faster than its ``exp``.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from isoshard.kernels.choice import KernelChoice
 from isoshard.kernels.fusion import fused_if
-from isoshard.kernels.precision import cached_blocks, wide
+from isoshard.kernels.precision import cached_chunks, wide
 
 LOG2_E = math.log2(math.e)
 
@@ -25,10 +25,10 @@ def _exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
     if logits.numel() == 0:
         sums = logits.new_zeros(len(logits), dtype=dtype)
         return sums.log2(), sums
-    peaks, block_sums = [], []
-    for (block,) in cached_blocks(logits):
-        exact = block.to(dtype)
+    peaks, chunk_sums = [], []
+    for (chunk,) in cached_chunks(logits):
+        exact = chunk.to(dtype)
         peaks.append(exact.amax(dim=1, keepdim=True).mul_(LOG2_E))
-        block.copy_(torch.add(-peaks[-1], exact, alpha=LOG2_E, out=exact).exp2_())
-        block_sums.append(exact.sum(dim=1))
-    return torch.cat(peaks).squeeze(1), torch.cat(block_sums)
+        chunk.copy_(torch.add(-peaks[-1], exact, alpha=LOG2_E, out=exact).exp2_())
+        chunk_sums.append(exact.sum(dim=1))
+    return torch.cat(peaks).squeeze(1), torch.cat(chunk_sums)

@@ -1,4 +1,4 @@
-"""An axis: a line of ranks, and the plain (not differentiable) communication along it."""
+"""An axis is a line of ranks. Its methods communicate along it, outside autograd."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import Work
 
 from isoshard.mesh.calls import Call, Log, make_note
-from isoshard.mesh.transport.interface import Transport, Work
+from isoshard.mesh.transport.interface import Transport
 
 
 class Pending:
-    """A tensor on its way. What it is made from must stay unchanged until ``wait`` returns."""
+    """This is a tensor on its way. What it is made from must stay unchanged until ``wait`` returns."""
 
     __slots__ = ("_call", "_log", "_result", "_work")
 
@@ -32,7 +33,7 @@ class Pending:
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """``size`` ranks, of which this process is number ``rank``; ``ranks`` are their global numbers.
+    """An axis has ``size`` ranks, whose global numbers are ``ranks``. This process is its number ``rank``.
 
     ``group`` is the ``torch.distributed`` group. An axis of size 1 has none, and hands its inputs back.
     The methods cut and join along dimension 0, by ``sizes``.
@@ -48,7 +49,7 @@ class Axis:
     name: str = field(default="", repr=False)  # the same on all its ranks, and on no other axis
 
     def alone(self) -> "Axis":
-        """The axis that has only this rank."""
+        """Return the axis that has only this rank."""
         return Axis(0, 1, (self.ranks[self.rank],), self.device)
 
     def sum(self, x: Tensor, in_place: bool = False) -> Pending:
@@ -61,7 +62,7 @@ class Axis:
         return self._start(out, self.transport.all_reduce, _flat(out), _flat(x))
 
     def gather(self, x: Tensor, sizes: list[int], out: Tensor | None = None) -> Pending:
-        """``x`` may be this rank's part of ``out``."""
+        """All-gather ``sizes[r]`` rows from each rank r. ``x`` may be this rank's part of ``out``."""
         if self.transport is None:
             return Pending(x if out is None else out.copy_(x))
         if out is None:
@@ -70,7 +71,7 @@ class Axis:
         return self._start(out, self.transport.all_gather, _flat(out), _flat(x), _counts(x, sizes))
 
     def scatter_sum(self, x: Tensor, sizes: list[int], dtype: torch.dtype | None = None) -> Pending:
-        """The sum is taken in ``dtype``, if that is given."""
+        """Reduce-scatter ``sizes[r]`` rows to each rank r, summing in ``dtype`` if that is given."""
         if self.transport is None:
             return Pending(x if dtype is None else x.to(dtype))
         out = x.new_empty((sizes[self.rank], *x.shape[1:]), dtype=dtype)
@@ -110,7 +111,7 @@ class Axis:
         return self._start(out, self.transport.reduce, out.view(-1), _flat(x), root)
 
     def send(self, x: Tensor, rank: int) -> Pending:
-        """On an axis of two that carries nothing else."""
+        """Send ``x`` to ``rank``. The axis must have two ranks and carry nothing else."""
         if self.transport is None or not x.numel():
             return Pending(x)
         self._begin("message", x, x.nbytes, x.shape)
@@ -124,7 +125,7 @@ class Axis:
         return self._start(out, self.transport.receive, out.view(-1), rank)
 
     def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
-        """Every rank's ``values``, of which each must bring as many. Waits for the device."""
+        """Return every rank's ``values``, of which each must bring as many. This waits for the device."""
         if self.transport is None:
             return [list(values)]
         mine = torch.tensor([values], dtype=torch.int64, device=self.device)

@@ -1,4 +1,4 @@
-"""What a rank has asked of the others: kept to count its traffic, and to say why a job is stuck."""
+"""A rank logs what it asks of the others, to count its traffic and to say why a job is stuck."""
 
 import hashlib
 from collections import Counter
@@ -17,7 +17,7 @@ Caller = tuple[str, torch.dtype, tuple[int, ...]]  # a call's name, and its tens
 
 
 class Call(NamedTuple):
-    """The call with this ``number`` among those that ``ranks`` make on the axis called ``axis``."""
+    """This is call ``number`` among those that ``ranks`` make on the axis called ``axis``."""
 
     axis: str
     ranks: tuple[int, ...]
@@ -36,7 +36,7 @@ class Log:
 
 @lru_cache(maxsize=4096)
 def make_note(caller: Caller, *agreed: object) -> bytes:
-    """What a rank tells the others of a call: a key for what all must agree on, and words for people."""
+    """Return what a rank tells the others of a call: a key that all must match, and words for people."""
     name, dtype, shape = caller
     key = hashlib.blake2b(repr(agreed).encode(), digest_size=_KEY_BYTES).digest()
     words = f"{name}({str(dtype).removeprefix('torch.')} {list(shape)})"

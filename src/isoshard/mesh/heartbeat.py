@@ -1,4 +1,4 @@
-"""Heartbeats through the job's store, which tell a rank that is busy from one that has died or is stopped.
+"""Heartbeats through the job's store tell a rank that is busy from one that has died or is stopped.
 
 Each rank counts its beats and listens to the next rank's alone, so the store's load grows only linearly. The
 first to miss its neighbour finds out who else is silent, and posts a verdict that ends every rank.

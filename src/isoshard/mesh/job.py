@@ -1,4 +1,4 @@
-"""One process's membership of a job: its device, and the process groups made so far."""
+"""A job, as one process sees it, is its device and the process groups made so far."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ from isoshard.mesh.calls import Log
 from isoshard.mesh.machine import require_devices
 from isoshard.mesh.transport import shm_group
 from isoshard.mesh.transport.interface import GroupTransport
-from isoshard.mesh.watchdog import Watch, timeout_seconds
+from isoshard.mesh.watchdog import Watchdog, timeout_seconds
 from isoshard.torch_private import default_store
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Job:
         """A job of several ranks needs ``torch.distributed`` to be initialised, as ``join`` does."""
         self.device, self.rank, self.size = device, rank, size
         self.log = Log()
-        self._watch: Watch | None = None
+        self._watchdog: Watchdog | None = None
         self._axes: dict[tuple[int, ...], Axis] = {(rank,): Axis(0, 1, (rank,), device)}
         self._links: dict[tuple[int, ...], Axis] = {}
         if size > 1:
@@ -52,13 +52,13 @@ class Job:
             )
         job = cls(device, rank, size)
         if size > 1:
-            job._watch = Watch(job.log, rank, default_store(), fail)
+            job._watchdog = Watchdog(job.log, rank, default_store(), fail)
         return job
 
     def leave(self) -> None:
-        if self._watch is not None:
-            self._watch.stop()
-            self._watch = None
+        if self._watchdog is not None:
+            self._watchdog.stop()
+            self._watchdog = None
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -72,14 +72,14 @@ class Job:
         return [pickle.loads(part.numpy()) for part in gathered.cpu().split(sizes)]
 
     def axes(self, wanted: Sequence[tuple[int, ...]]) -> list[Axis]:
-        """An axis for each ascending tuple of ranks, this one among them. All ranks call together."""
+        """Return an axis for each ascending tuple of ranks, this one among them. All ranks call together."""
         for ranks in self._all_missing(wanted, self._axes):
             if axis := self._new_axis(ranks):
                 self._axes[ranks] = axis
         return [self._axes[ranks] for ranks in wanted]
 
     def links(self, purpose: int, pairs: Sequence[tuple[int, int]]) -> list[Axis]:
-        """For each sender and receiver, an axis that only this ``purpose`` uses. All ranks call together."""
+        """Return an axis for each sender and receiver, for this ``purpose`` only. All ranks must call."""
         wanted = [(purpose, *pair) for pair in pairs]
         for key in self._all_missing(wanted, self._links):
             if link := self._new_axis(tuple(sorted(key[1:]))):
@@ -109,7 +109,7 @@ class Job:
 
 
 def _timeout(device: torch.device) -> timedelta:
-    """A CPU rank's own watch speaks first. A GPU's host does not wait in a call, so there NCCL must."""
+    """A CPU rank's watchdog speaks first. A GPU's host does not wait in a call, so there NCCL must."""
     return timedelta(seconds=timeout_seconds() + 1800 * (device.type == "cpu"))
 
 

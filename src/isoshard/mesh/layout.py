@@ -1,4 +1,4 @@
-"""Layout strings such as ``dp=2,tp=2x2``, and the ranks that they put together."""
+"""A layout string such as ``dp=2,tp=2x2`` says which ranks work together along each axis."""
 
 import math
 import re
@@ -14,7 +14,7 @@ _TERM = re.compile(r"(\w+)\s*=\s*(?:([0-9]{1,9})x)?([0-9]{1,9})")
 
 @dataclass(frozen=True)
 class Layout:
-    """The size of each axis. ``tp_rows`` is set when ``tp`` is a 2D grid."""
+    """A layout gives the size of each axis. ``tp_rows`` is set when ``tp`` is a 2D grid."""
 
     tp: int = 1
     ulysses: int = 1
@@ -59,12 +59,12 @@ class Layout:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The rows and columns of the tensor ranks. ``tp=N`` is one row."""
+        """The tensor ranks stand in this many rows and columns. ``tp=N`` is one row."""
         rows = self.tp_rows or 1
         return rows, self.tp // rows
 
     def peers(self, rank: int, *axes: str) -> tuple[int, ...]:
-        """The ranks that differ from ``rank`` along ``axes`` alone, itself among them, in ascending order.
+        """Return the ranks that differ from ``rank`` along ``axes`` alone, with itself, in ascending order.
 
         ``tp`` is made of two more: ``columns``, which varies first, and ``rows``.
         """
@@ -86,6 +86,6 @@ class Layout:
 
 
 def even_sizes(total: int, parts: int) -> list[int]:
-    """The sizes of ``torch.tensor_split``'s slices: the larger ones first."""
+    """Return the sizes of ``torch.tensor_split``'s slices, of which the larger come first."""
     size, larger = divmod(total, parts)
     return [size + 1] * larger + [size] * (parts - larger)

@@ -1,4 +1,4 @@
-"""What this machine offers a job: devices, cores and memory."""
+"""These functions tell what this machine offers a job: devices, cores and memory."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def choose_device(requested: str | None) -> str:
-    """``requested`` once checked, or CUDA where present."""
+    """Check and return ``requested``. Without a request, choose CUDA where it is present."""
     if requested not in (None, "cpu", "cuda"):
         raise InputError(f"device {requested!r} is neither cpu nor cuda")
     if requested == "cuda" and not torch.cuda.is_available():
@@ -31,7 +31,7 @@ def require_devices(device: str, local_ranks: int) -> None:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bf16 itself; emulated, it is slower than fp32."""
+    """Return whether the hardware multiplies bf16 itself. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))
@@ -55,14 +55,14 @@ def keep_freed_memory(device: torch.device) -> None:
 
 
 class _HeapCounts(ctypes.Structure):
-    """glibc's ``struct mallinfo2``."""
+    """This is glibc's ``struct mallinfo2``."""
 
     _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
     _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
 
 
 def allocated_bytes(device: torch.device) -> int | None:
-    """What this process has allocated and not freed, where the allocator tells."""
+    """Return what this process has allocated and not freed, or None if the allocator does not tell."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None)
@@ -74,7 +74,7 @@ def allocated_bytes(device: torch.device) -> int | None:
 
 
 def peak_memory_mib(device: torch.device) -> float:
-    """The most that this process has held: allocated on a GPU, resident on a CPU."""
+    """Return the most that this process has held: allocated on a GPU, resident on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     unit = 1 if sys.platform == "darwin" else 1024

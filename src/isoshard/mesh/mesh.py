@@ -1,4 +1,4 @@
-"""The mesh: a job's ranks, arranged by a layout."""
+"""A mesh is a job's ranks, arranged by a layout."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from isoshard.mesh.workspace import Workspace
 
 
 class Grid(NamedTuple):
-    """This rank's ``row`` and ``column`` of the tensor ranks, as axes, and its buffers for panels."""
+    """A grid gives this rank's ``row`` and ``column`` of the tensor ranks, and its buffers for panels."""
 
     row: Axis
     column: Axis
@@ -18,7 +18,7 @@ class Grid(NamedTuple):
 
 
 class Mesh:
-    """This rank's place in a layout. Each axis is a value, to be passed to what needs it."""
+    """A mesh gives this rank's place in a layout. Each axis is a value, to be passed to what needs it."""
 
     def __init__(self, layout: Layout, job: Job) -> None:
         if layout.ranks != job.size:

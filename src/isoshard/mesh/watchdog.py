@@ -1,4 +1,4 @@
-"""A thread that ends a job which is stuck, and says who waits for whom.
+"""The watchdog is a thread that ends a job which is stuck, and says who waits for whom.
 
 A rank that has made no new call for a second puts its log in the job's store. A rank that is waiting reads
 the others'. Ranks that wait for each other in a circle can never go on, so they get no more time.
@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from isoshard.errors import InputError, RunError
@@ -21,10 +22,11 @@ _TICK_SECONDS = 1.0
 _NAMED_RANKS = 4
 
 State = dict[str, Any]
+_States = Callable[[int], State | None]  # A rank has none while it is busy making calls.
 
 
 def timeout_seconds() -> float:
-    """How long a rank waits for one that is alive but does not come."""
+    """Return how long a rank waits for one that does not come."""
     text = os.environ.get("ISOSHARD_TIMEOUT", "600")
     try:
         if 0 < float(text) < 1e6:
@@ -40,7 +42,7 @@ def say(text: object) -> None:
         print(f"isoshard: {text}", file=sys.stderr, flush=True)
 
 
-class Watch:
+class Watchdog:
     """``fail`` is called on this thread, while the rank's own is blocked, and must end the process."""
 
     def __init__(self, log: Log, rank: int, store: Any, fail: Callable[[RunError], None]) -> None:
@@ -67,7 +69,7 @@ class Watch:
                     self._store.set(f"isoshard/log/{self._rank}", published := text)
                 if not text or now[1] is None:
                     continue
-                states = _Cache(self._read, {self._rank: json.loads(text)})
+                states = cache(self._read)
                 # Seen twice, so that a log that was just about to change cannot end a healthy job.
                 earlier, circle = circle, _circle(self._rank, states)
                 if circle and circle == earlier:
@@ -91,39 +93,23 @@ class Watch:
         return json.loads(self._store.get(key) or "null") if self._store.check([key]) else None
 
 
-class _Cache(dict[int, State | None]):
-    """Each rank's state, or None if it is busy making calls."""
-
-    def __init__(self, read: Callable[[int], State | None], known: dict[int, State]) -> None:
-        super().__init__(known)
-        self._read = read
-
-    def __missing__(self, rank: int) -> State | None:
-        return self.setdefault(rank, self._read(rank))
-
-
 def _plain(call: Call | None) -> State | None:
-    return call and {
-        "axis": call.axis,
-        "ranks": call.ranks,
-        "number": call.number,
-        "words": words_of(call.note),
-    }
+    return call and call._asdict() | {"note": words_of(call.note)}
 
 
 def _waiting(state: State | None) -> State | None:
     return state["waiting"] if state else None
 
 
-def _absent(rank: int, states: _Cache) -> list[int]:
-    """The ranks that have not come to the call that ``rank`` waits in."""
-    if (call := _waiting(states[rank])) is None:
+def _absent(rank: int, states: _States) -> list[int]:
+    """Return the ranks that have not come to the call that ``rank`` waits in."""
+    if (call := _waiting(states(rank))) is None:
         return []
-    counts = {other: (states[other] or {"counts": {}})["counts"] for other in call["ranks"]}
+    counts = {other: (states(other) or {"counts": {}})["counts"] for other in call["ranks"]}
     return [other for other, made in counts.items() if made.get(call["axis"], 0) < call["number"]]
 
 
-def _circle(rank: int, states: _Cache) -> str | None:
+def _circle(rank: int, states: _States) -> str | None:
     paths, reached = [[rank]], set()
     for path in paths:
         for other in _absent(path[-1], states):
@@ -135,17 +121,17 @@ def _circle(rank: int, states: _Cache) -> str | None:
     return None
 
 
-def _position(rank: int, states: _Cache) -> str:
-    if call := _waiting(state := states[rank]):
-        return f"rank {rank} is in {call['words']} with ranks {call['ranks']!s:.60}"
+def _position(rank: int, states: _States) -> str:
+    if call := _waiting(state := states(rank)):
+        return f"rank {rank} is in {call['note']} with ranks {call['ranks']!s:.60}"
     if state is None:
         return f"rank {rank} is making other calls, or is stopped"
     return f"rank {rank} " + (
-        f"last called {state['latest']['words']}" if state["latest"] else "has made no call"
+        f"last called {state['latest']['note']}" if state["latest"] else "has made no call"
     )
 
 
-def _delay(rank: int, states: _Cache, seconds: float) -> str:
+def _delay(rank: int, states: _States, seconds: float) -> str:
     absent = _absent(rank, states)
     others = "; ".join(_position(other, states) for other in absent[:_NAMED_RANKS])
     return (
@@ -153,7 +139,7 @@ def _delay(rank: int, states: _Cache, seconds: float) -> str:
     )
 
 
-def _speaks(rank: int, states: _Cache) -> bool:
-    """Of those that wait in one call, the first."""
-    call, absent = _waiting(states[rank]), _absent(rank, states)
+def _speaks(rank: int, states: _States) -> bool:
+    """Return whether ``rank`` is the first of those that wait in its call, and so the one to warn."""
+    call, absent = _waiting(states(rank)), _absent(rank, states)
     return call is not None and rank == min(set(call["ranks"]) - set(absent))

@@ -1,4 +1,4 @@
-"""Buffers that outlive a step, so that the steps' allocations cannot fragment memory around them."""
+"""A workspace's buffers outlive a step, so that the steps' allocations cannot fragment memory around them."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -15,7 +15,7 @@ class Workspace:
         self._buffers: dict[Hashable, Tensor] = {}
 
     def get(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """The start of the buffer, with whatever it last held."""
+        """Return the start of the buffer called ``name``, with whatever it last held."""
         size = math.prod(shape) * dtype.itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers.pop(name, None)

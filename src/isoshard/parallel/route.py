@@ -1,4 +1,4 @@
-"""Rows on their way between ranks, and back: the exchange behind balancing, experts and Ulysses."""
+"""A route takes rows to other ranks and back. It is the all-to-all behind balancing, experts and Ulysses."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from isoshard.mesh.axis import Axis
 
 
 class Permutation(NamedTuple):
-    """A permutation of rows: new row i is old row ``sources[i]``."""
+    """A permutation makes old row ``sources[i]`` the new row i."""
 
     sources: Tensor
     inverse: Tensor
@@ -23,7 +23,7 @@ class Permutation(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """How many rows this rank sends to each rank, itself included, and receives from each."""
+    """This rank sends so many rows to each rank, itself included, and receives so many from each."""
 
     sent: list[int]
     received: list[int]
@@ -42,24 +42,25 @@ class Route:
     arriving: Permutation | None = None
 
     def apply(self, x: Tensor) -> Tensor:
-        return _Travel.apply(x, self, False)
+        return _Travel.apply(x, self)
 
     def restore(self, y: Tensor) -> Tensor:
-        return _Travel.apply(y, self, True)
+        moves = self.moves and Moves(sent=self.moves.received, received=self.moves.sent)
+        leaving, arriving = (p and Permutation(p.inverse, p.sources) for p in (self.arriving, self.leaving))
+        return Route(self.axis, moves, leaving, arriving).apply(y)
 
 
 class _Travel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, route: Route, is_return: bool) -> Tensor:
-        ctx.reverse = route, not is_return
-        step = -1 if is_return else 1
-        first, last = (route.leaving, route.arriving)[::step]
-        if first is not None:
-            x = x.index_select(0, first[is_return])
+    def forward(ctx: Any, x: Tensor, route: Route) -> Tensor:
+        """Map ``[rows sent, ...]`` to ``[rows received, ...]``."""
+        ctx.route = route
+        if route.leaving is not None:
+            x = x.index_select(0, route.leaving.sources)
         if route.moves is not None:
-            x = route.axis.exchange(x, *route.moves[::step]).wait()
-        return x if last is None else x.index_select(0, last[is_return])
+            x = route.axis.exchange(x, route.moves.sent, route.moves.received).wait()
+        return x if route.arriving is None else x.index_select(0, route.arriving.sources)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Travel.apply(grad, *ctx.reverse), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.route.restore(grad), None

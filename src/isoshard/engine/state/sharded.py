@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from isoshard.engine.state.bucket import ALIGNMENT, Bucket, Piece, Run, Storage
 from isoshard.engine.state.gathering import Gathering
-from isoshard.kernels.precision import cached_blocks, wide
+from isoshard.kernels.precision import cached_chunks, wide
 from isoshard.mesh.mesh import Mesh
 from isoshard.mesh.workspace import Workspace
 from isoshard.model.network import Stage
@@ -119,7 +119,7 @@ class ShardedState:
     def gradient_norm(self) -> Tensor:
         # Row by row, as one fp32 sum over millions of terms would lose digits.
         parts = (
-            x for bucket in self.trained for (x,) in cached_blocks(bucket.gradient().view(-1, ALIGNMENT))
+            x for bucket in self.trained for (x,) in cached_chunks(bucket.gradient().view(-1, ALIGNMENT))
         )
         rows = [torch.linalg.vector_norm(x, dim=1, dtype=wide(x.dtype)) for x in parts]
         squares = torch.cat([torch.zeros(1, device=self.mesh.device), *rows]).double().square_()

@@ -1,1 +1,1 @@
-"""Attention kernels, each of which computes one block of queries and keys."""
+"""Each attention kernel computes one block of queries and keys."""

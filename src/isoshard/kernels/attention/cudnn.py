@@ -1,4 +1,4 @@
-"""Block attention by PyTorch's cuDNN operators, on Hopper and later: equal runs, without dropout.
+"""cuDNN computes attention on Hopper and later, for runs of equal length and without dropout.
 
 Equal runs laid end to end are a batch already, so the operators are given views.
 """
@@ -15,7 +15,7 @@ _LENGTH_UNIT = 512
 
 
 class Cudnn:
-    """PyTorch looks plans up by the strides of q, k and v alone, so every tensor has one fixed layout."""
+    """PyTorch looks plans up by the strides of q, k and v alone, so every tensor has fixed strides."""
 
     def __init__(self, block: AttentionBlock, device: torch.device) -> None:
         self._runs, self._lengths = len(block.queries), (block.queries[0], block.keys[0])
@@ -23,7 +23,7 @@ class Cudnn:
 
     @staticmethod
     def takes(q: Tensor, block: AttentionBlock) -> bool:
-        """Given that there is no dropout."""
+        """Return whether cuDNN can compute the block, given that there is no dropout."""
         if not q.is_cuda or not q.numel() or q.itemsize != 2 or block.window_size not in (CAUSAL, EVERYTHING):
             return False
         if any(len(set(sizes)) != 1 for sizes in (block.queries, block.keys, block.groups)):
@@ -46,6 +46,7 @@ class Cudnn:
         return [self._batch(x) for x in (q, k, v)]
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
+        """Map ``[runs, heads, length, d]`` operands to ``[tokens, heads, d]`` and its summary."""
         out, lse, *_ = cudnn_attention_forward(*operands, None, True, 0.0, self._is_causal)
         return _packed(out), _packed(lse).repeat(1, 1, 2)
 
@@ -62,7 +63,7 @@ class Cudnn:
         return grad_q, grad_k, grad_v
 
     def _batch(self, x: Tensor) -> Tensor:
-        """``[runs, heads, length, d]``."""
+        """View ``[tokens, heads, d]`` as ``[runs, heads, length, d]``."""
         return x.contiguous().view(self._runs, -1, *x.shape[1:]).transpose(1, 2)
 
 

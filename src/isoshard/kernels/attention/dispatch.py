@@ -1,4 +1,4 @@
-"""Choosing an attention kernel, attending within one block, and merging blocks."""
+"""This module chooses an attention kernel, attends within one block, and merges blocks' results."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from isoshard.kernels.memo import is_recomputed, remembered
 
 
 def kernel_for(q: Tensor, block: AttentionBlock, has_dropout: bool, kernels: KernelChoice) -> AttentionKernel:
-    """The first that takes the case, from the fastest down."""
+    """Return the fastest of the allowed kernels that can compute the block."""
     if kernels.cudnn_attention and not has_dropout and Cudnn.takes(q, block):
         return Cudnn(block, q.device)
     if not has_dropout and Flash.takes(q):
@@ -31,13 +31,13 @@ def kernel_for(q: Tensor, block: AttentionBlock, has_dropout: bool, kernels: Ker
 def attend(
     q: Tensor, k: Tensor, v: Tensor, block: AttentionBlock, dropout: Mask | None, kernels: KernelChoice
 ) -> Tensor:
-    """Attention whose keys are all in ``block``."""
+    """Attend within ``block``. q and the result are ``[tokens, heads, d]``, and k and v have KV heads."""
     kernel = kernel_for(q, block, dropout is not None, kernels)
     return _Attend.apply(q, k, v, kernel, dropout, torch.is_grad_enabled())
 
 
 def merge(out: Tensor, summary: Tensor, other: Tensor, other_summary: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and summary over two blocks' keys. It overwrites ``out``, whose dtype it keeps."""
+    """Return the output and the summary over two blocks' keys. This overwrites ``out``, in its dtype."""
     lse, anchor = summary.unbind(-1)
     other_lse, other_anchor = other_summary.unbind(-1)
     out.lerp_(other.to(out.dtype), (other_lse - lse).sigmoid_()[..., None])
@@ -55,6 +55,7 @@ class _Attend(torch.autograd.Function):
         dropout: Mask | None,
         needs_grad: bool,
     ) -> Tensor:
+        """The tensors have the shapes that ``attend`` gives."""
         ctx.kernel = kernel
         operands: list[Tensor] = []
 

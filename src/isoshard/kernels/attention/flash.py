@@ -1,4 +1,4 @@
-"""Block attention by PyTorch's FlashAttention, on GPUs."""
+"""PyTorch's FlashAttention computes a block on a GPU, in 16 bits and without dropout."""
 
 from itertools import accumulate
 
@@ -35,6 +35,7 @@ class Flash:
         return [q.contiguous(), k.contiguous(), v.contiguous()]
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
+        """Map ``[tokens, heads, d]`` operands to an output of that shape and its summary."""
         out, lse, *_ = flash_attention_forward(*operands, *self._arguments, False, **self._window)
         return out, lse.t()[..., None].repeat(1, 1, 2)
 
@@ -53,7 +54,7 @@ class Flash:
         return grad_q.to(dtype), by_keys[0].to(dtype), by_keys[1].to(dtype)
 
     def _serving(self) -> Tensor | None:
-        """Each query head's KV head, if the groups are too uneven for the kernel to work that out."""
+        """Return each query head's KV head, if GQA's groups are too uneven for the kernel to infer it."""
         if len(set(self._groups)) == 1:
             return None
         return constant(serving(self._groups), self._device)

@@ -1,4 +1,4 @@
-"""The interface of an attention kernel: one block of queries and keys at a time.
+"""An attention kernel computes one block of queries and keys at a time.
 
 Local, ring and Ulysses attention are all made of blocks. Tensors are ``[tokens, heads, d]``.
 
@@ -32,10 +32,10 @@ CAUSAL, EVERYTHING = WindowSize(None, 0), WindowSize(None, None)
 
 
 class AttentionBlock(NamedTuple):
-    """Runs of queries, laid end to end, each of which attends to its own run of keys. None is empty.
+    """A block has runs of queries, laid end to end. Each attends to its own run of keys, and none is empty.
 
-    Unless they reach everything, the two runs of a pair are equally long, and query i lies at key i.
-    KV head i serves the next ``groups[i]`` query heads: in a rank's share of the heads the groups can
+    Unless the window takes in everything, the two runs of a pair are equally long, and query i lies at key i.
+    KV head i serves the next ``groups[i]`` query heads (GQA). Among one rank's heads the groups can
     differ, and a kernel left to guess would pair them evenly.
     """
 
@@ -46,23 +46,23 @@ class AttentionBlock(NamedTuple):
 
 
 def serving(groups: tuple[int, ...]) -> tuple[int, ...]:
-    """Each query head's KV head."""
+    """Return each query head's KV head, given the sizes of GQA's groups."""
     return tuple(head for head, group in enumerate(groups) for _ in range(group))
 
 
 class AttentionKernel(Protocol):
-    """Attention on the block that it was made for, outside autograd."""
+    """A kernel computes attention on the block that it was made for, outside autograd."""
 
     def prepare(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: Mask | None, summary: Tensor | None = None
     ) -> list[Tensor]:
-        """The operands of the other two calls. ``summary`` is that of the blocks merged so far, if any.
+        """Return the operands of the other two calls. ``summary`` covers any blocks merged so far.
 
         ``dropout`` has a row for each query and head, and a column for each key.
         """
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
-        """The output, perhaps in a wider dtype, and the summary.
+        """Return the ``[tokens, heads, d]`` output, perhaps widened, and the ``[tokens, heads, 2]`` summary.
 
         With ``keep``, it may add to ``operands`` what would make backward faster.
         """
@@ -70,7 +70,7 @@ class AttentionKernel(Protocol):
     def backward(
         self, operands: list[Tensor], grad: Tensor, out: Tensor, summary: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """This block's terms of the gradients of q, k and v, given the merged ``out`` and ``summary``.
+        """Return the block's terms of the gradients of q, k and v, given the merged ``out`` and ``summary``.
 
         The operands must have been through ``forward``, or prepared with that ``summary``.
         """

@@ -1,4 +1,4 @@
-"""A block of attention, laid out as a few large batched products.
+"""A tile plan lays a block of attention out as a few large batched products.
 
 A *problem* is one KV head on one pair of runs. Problems of like size form a *stack*, longest first, and a
 *band* is the same stretch of queries in all of a stack's problems that reach it, with the query heads of
@@ -8,7 +8,6 @@ So the number of products follows the documents' lengths, and hardly their numbe
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -28,7 +27,7 @@ Integers = NDArray[np.int64]
 
 
 class Slab(NamedTuple):
-    """``depth`` matrices of ``rows`` rows each, from row ``start`` of a packed tensor."""
+    """A slab is ``depth`` matrices of ``rows`` rows each, from row ``start`` of a packed tensor."""
 
     start: int
     depth: int
@@ -59,18 +58,17 @@ class Stack(NamedTuple):
     bands: list[Band]
 
 
-class Order(NamedTuple):
-    """Maps between the rows of ``[tokens * heads, d]`` and packed rows."""
+class RowOrder(NamedTuple):
+    """These indices map between the rows of ``[tokens * heads, d]`` and packed rows."""
 
     sources: Tensor  # for each packed row; padding points one past the last row
     places: Tensor  # for each row, among the packed
 
 
-@dataclass(frozen=True)
-class Plan:
+class TilePlan(NamedTuple):
     stacks: list[Stack]
-    queries: Order
-    keys: Order
+    queries: RowOrder
+    keys: RowOrder
     landmarks: tuple[Tensor, Tensor]  # for each query row, the rows of its own key and of its oldest
 
 
@@ -85,7 +83,7 @@ class _Problem(NamedTuple):
 
 
 @lru_cache(maxsize=64)  # all layers ask for the same few, one for each hop of a ring
-def plan_tiles(block: AttentionBlock, dtype: torch.dtype, device: torch.device) -> Plan:
+def plan_tiles(block: AttentionBlock, dtype: torch.dtype, device: torch.device) -> TilePlan:
     groups, window_size = block.groups, block.window_size
     first_queries, first_keys, first_heads = ([0, *accumulate(x)][:-1] for x in (*block[:2], groups))
     problems = [
@@ -117,7 +115,7 @@ def plan_tiles(block: AttentionBlock, dtype: torch.dtype, device: torch.device) 
         upload(((key_starts + key)[:, None] * len(groups) + served_by).ravel(), device)
         for key in (own, oldest)
     )
-    return Plan(stacks, queries.order(device), keys.order(device), (own_rows, oldest_rows))
+    return TilePlan(stacks, queries.order(device), keys.order(device), (own_rows, oldest_rows))
 
 
 def _stack_up(
@@ -131,10 +129,8 @@ def _stack_up(
         for problem in alike:
             if stack:
                 queries, keys = _padded(stack[0].queries), _padded(stack[0].keys)
-                is_full = (
-                    len(stack) * group * _band_size(queries, window_size) * min(keys, MAX_KEYS) >= budget
-                )
-                if is_full or not likeness * keys < _padded(problem.keys) <= keys:
+                elements = len(stack) * group * _band_size(queries, window_size) * min(keys, MAX_KEYS)
+                if elements >= budget or not likeness * keys < _padded(problem.keys) <= keys:
                     yield stack
                     stack = []
             stack.append(problem)
@@ -142,7 +138,7 @@ def _stack_up(
 
 
 def _padded(length: int) -> int:
-    """Rounded up, because oneDNN generates a kernel for each new shape."""
+    """Round a length up, because oneDNN generates a kernel for each new shape."""
     return -(-length // MIN_QUERIES) * MIN_QUERIES
 
 
@@ -157,7 +153,7 @@ def _band_size(length: int, window_size: WindowSize) -> int:
 
 
 class _Masker:
-    """Lays out the tiles of one stack, whose problems have ``counts`` keys."""
+    """A masker lays out the tiles of one stack, whose problems have ``counts`` keys."""
 
     def __init__(
         self, window_size: WindowSize, group: int, counts: Integers, dtype: torch.dtype, device: torch.device
@@ -185,9 +181,8 @@ class _Masker:
             for corner, hidden in covers:
                 low, high = max(start, corner), min(stop, corner + hidden.shape[-1])
                 if low < high:
-                    edges.append(
-                        (slice(low - start, high - start), hidden[..., low - corner : high - corner])
-                    )
+                    columns = slice(low - start, high - start)
+                    edges.append((columns, hidden[..., low - corner : high - corner]))
             yield Tile(slice(start, stop), tuple(edges))
 
 
@@ -198,22 +193,22 @@ def _triangle(is_future: bool, group: int, dtype: torch.dtype, device: torch.dev
 
 
 class _Packer:
-    """Builds an ``Order``, a slab at a time."""
+    """A packer builds an ``RowOrder``, a slab at a time."""
 
     def __init__(self, tokens: int, heads: int) -> None:
         self._heads, self._rows, self._packed = heads, tokens * heads, 0
         self._sources = [np.empty(0, dtype=np.int64)]
 
     def add(self, start: Integers, length: Integers, span: range, head: Integers, group: int) -> Slab:
-        """The positions ``span`` of each run, with ``group`` heads from its ``head`` on."""
+        """Pack the positions ``span`` of each run, with ``group`` heads from its ``head`` on."""
         position = np.arange(span.start, span.stop)[:, None]
         rows = (start[:, None, None] + position) * self._heads + head[:, None, None] + np.arange(group)
         self._sources.append(np.where(position < length[:, None, None], rows, self._rows).ravel())
         self._packed += rows.size
         return Slab(self._packed - rows.size, len(start), len(span) * group)
 
-    def order(self, device: torch.device) -> Order:
+    def order(self, device: torch.device) -> RowOrder:
         sources = np.concatenate(self._sources)
         places = np.empty(self._rows + 1, dtype=np.int64)
         places[sources] = np.arange(len(sources))
-        return Order(upload(sources, device), upload(places[:-1], device))
+        return RowOrder(upload(sources, device), upload(places[:-1], device))

@@ -1,4 +1,4 @@
-"""Block attention out of matrix products, tile by tile (after FlashAttention, Dao et al. 2022).
+"""This kernel builds attention from matrix products, tile by tile (after FlashAttention, Dao et al. 2022).
 
 It is the fastest way on a CPU, and takes any dtype and dropout on any device.
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from isoshard.kernels.attention.interface import AttentionBlock
-from isoshard.kernels.attention.tile_plan import Band, Order, Stack, Tile, plan_tiles
+from isoshard.kernels.attention.tile_plan import Band, RowOrder, Stack, Tile, plan_tiles
 from isoshard.kernels.dropout import Mask, zero_dropped
 from isoshard.kernels.gemm.matmul import batched_matmul
 from isoshard.kernels.precision import wide
@@ -59,6 +59,7 @@ class Tiles:
         return [_pack(q, plan.queries, shift), _pack(k, plan.keys), _pack(v, plan.keys), *numbers]
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
+        """Map packed ``[rows, d + 2]`` operands to ``[tokens, heads, d]`` and its summary."""
         queries, keys = operands[:2]
         if queries.is_cpu:
             totals, kept = self._weighted_sums(operands, keep)
@@ -123,7 +124,7 @@ class Tiles:
         )
 
     def _weighted_sums(self, operands: list[Tensor], keep: bool) -> tuple[Tensor, list[Tensor]]:
-        """For each query, the values by their weights and, last, minus the sum of the weights."""
+        """Return each query's weighted sum of the values, and in the last column minus its weights' sum."""
         queries = operands[0]
         totals, kept = torch.empty_like(queries, dtype=wide(queries.dtype)), []
         for stack in self._plan.stacks:
@@ -155,7 +156,7 @@ class Tiles:
     def _tiles(
         self, operands: list[Tensor], stack: Stack, band: Band
     ) -> Iterator[tuple[Tile, Tensor, Tensor, Tensor | None]]:
-        """Each tile, its keys and values, and which of its weights survive the dropout."""
+        """Yield each tile with its keys and values, and which of its weights survive the dropout."""
         keys, values = (stack.keys.of(x)[: band.queries.depth] for x in operands[1:3])
         for tile in band.tiles:
             survivors = None
@@ -166,7 +167,7 @@ class Tiles:
             yield tile, keys[:, tile.keys].contiguous(), values[:, tile.keys].contiguous(), survivors
 
     def _anchor(self, queries: Tensor) -> Tensor:
-        """What each query's scaled scores have been lowered by."""
+        """Return what each query's scaled scores have been lowered by."""
         return _unpack(_get_shift(queries), self._plan.queries).mul_((queries.shape[1] - _EXTRA) ** -0.5)
 
 
@@ -175,13 +176,13 @@ def _is_kept(band: Band) -> bool:
 
 
 def _weights(query: Tensor, key: Tensor, tile: Tile) -> Tensor:
-    """Before normalising."""
+    """Return a tile's attention weights, ``[depth, queries, keys]``, before they are normalised."""
     scale = LOG2_E / math.sqrt(query.shape[-1] - _EXTRA)
     return tile.hide(batched_matmul(query, key.mT, scale)).exp2_()
 
 
 class _Sum:
-    """A sum in at least fp32, which is not widened while it has one term."""
+    """This keeps a sum in at least fp32, but does not widen it while it has only one term."""
 
     total: Tensor
 
@@ -189,8 +190,8 @@ class _Sum:
         self.total = self.total.to(wide(term.dtype)).add_(term) if hasattr(self, "total") else term
 
 
-def _pack(x: Tensor, order: Order, shift: Tensor | None = None) -> Tensor:
-    """The rows of ``[tokens, heads, d]`` in the plan's order, followed by ``shift`` or else by -1."""
+def _pack(x: Tensor, order: RowOrder, shift: Tensor | None = None) -> Tensor:
+    """Put the rows of ``[tokens, heads, d]`` in the plan's order, each followed by ``shift`` or by -1."""
     tokens, heads, size = x.shape
     rows = x.new_empty(tokens * heads + 1, size + _EXTRA)
     rows[-1] = 0  # for the padding
@@ -202,7 +203,7 @@ def _pack(x: Tensor, order: Order, shift: Tensor | None = None) -> Tensor:
     return rows.index_select(0, order.sources)
 
 
-def _pack_numbers(x: Tensor, order: Order) -> Tensor:
+def _pack_numbers(x: Tensor, order: RowOrder) -> Tensor:
     return pad(x.flatten(), (0, 1)).index_select(0, order.sources)
 
 
@@ -215,5 +216,5 @@ def _set_shift(rows: Tensor, shift: Tensor) -> None:
     rows[:, -2], rows[:, -1] = high, shift - high
 
 
-def _unpack(packed: Tensor, order: Order) -> Tensor:
+def _unpack(packed: Tensor, order: RowOrder) -> Tensor:
     return packed.index_select(0, order.places)

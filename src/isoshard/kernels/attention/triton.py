@@ -1,4 +1,4 @@
-"""Block attention by our own Triton kernels, on GPUs: any runs, reach and groups, and our dropout.
+"""Our own Triton kernels compute a block on a GPU, with any runs, window and GQA groups, and with dropout.
 
 The host lists the tiles, and which of the other side's tokens each meets, so the kernels search for nothing.
 """
@@ -57,6 +57,7 @@ class Triton:
         return [x.contiguous() for x in (q, k, v, *numbers)]
 
     def forward(self, operands: list[Tensor], keep: bool = False) -> tuple[Tensor, Tensor]:
+        """Map ``[tokens, heads, d]`` operands to an output of that shape and its summary."""
         q = operands[0]
         out, summary = torch.empty_like(q), q.new_empty(*q.shape[:2], 2, dtype=torch.float32)
         self._launch(kernels.forward, self._shapes[0], *operands, out, summary)
@@ -109,7 +110,7 @@ def _work(
     step: int,
     device: torch.device,
 ) -> Tensor:
-    """A row for each tile of ``own``: its first token, how many it has, and four bounds among ``others``.
+    """Return a row for each tile of ``own``: its first token, its length, and four bounds among ``others``.
 
     The tile meets nothing outside the outer two. Between the inner two, which are whole steps from the
     start, all of its tokens meet every other, so no mask is needed.
@@ -120,7 +121,7 @@ def _work(
     stops, other_stops = lengths.cumsum()[run], other_lengths.cumsum()[run]
     first = stops - lengths[run] + (np.arange(len(run)) - (tiles.cumsum() - tiles)[run]) * size
     last = np.minimum(first + size, stops) - 1
-    # Wherever the reach is limited the runs are alike, so a token has the same index on both sides.
+    # Wherever the window is limited the runs are alike, so a token has the same index on both sides.
     start = np.maximum(first - before, other_stops - other_lengths[run])
     stop = np.minimum(last + after + 1, other_stops)
     inner_start = start + -(-np.maximum(last - before - start, 0) // step) * step

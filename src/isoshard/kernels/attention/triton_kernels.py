@@ -1,4 +1,4 @@
-"""The kernels that ``attention_triton`` launches (after FlashAttention-2, Dao 2023).
+"""``triton.py`` launches these kernels (after FlashAttention-2, Dao 2023).
 
 A program owns up to ``OWN`` tokens of one head, and sweeps ``STEP`` at a time over the tokens that they
 meet: queries over keys, or keys over queries. Only it writes their results, so there are no atomics.
@@ -20,13 +20,13 @@ _kernel = triton.jit(do_not_specialize=["tokens", "before", "after", "lowest_kep
 
 @triton.constexpr_function
 def padded(size: int) -> int:
-    """A head's size on the chip, where products take powers of two from 16."""
+    """Return a head's size on the chip, where products take powers of two from 16."""
     return max(16, 1 << (size - 1).bit_length())
 
 
 @triton.jit
 def _item(work: tensor, HEADS: constexpr) -> tl.tuple:
-    """This program's head, its first token, how many it owns, and the bounds of its sweep."""
+    """Return this program's head, its first token, how many it owns, and the bounds of its sweep."""
     at = work + tl.program_id(0) // HEADS * 6
     bounds = tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
     return tl.program_id(0) % HEADS, tl.load(at), tl.load(at + 1), bounds
@@ -34,7 +34,7 @@ def _item(work: tensor, HEADS: constexpr) -> tl.tuple:
 
 @triton.jit
 def _span(bounds: tl.tuple, EDGE: constexpr) -> tl.tuple:
-    """The limits of a loop over the inner tiles, or over those of both edges with the gap closed."""
+    """Return the limits of a loop over the inner tiles, or over those of both edges with the gap closed."""
     start, inner_start, inner_stop, stop = bounds
     if EDGE:
         stop -= inner_stop - inner_start
@@ -45,7 +45,7 @@ def _span(bounds: tl.tuple, EDGE: constexpr) -> tl.tuple:
 
 @triton.jit
 def _tile(at: tensor, bounds: tl.tuple, STEP: constexpr, EDGE: constexpr) -> tl.tuple:
-    """The first token of the tile that such a loop is at, and which of the tile's tokens exist."""
+    """Return the first token of the tile that such a loop is at, and which of the tile's tokens exist."""
     _, inner_start, inner_stop, stop = bounds
     if EDGE:
         at = tl.where(at < inner_start, at, at + inner_stop - inner_start)
@@ -93,7 +93,7 @@ def _summaries(summary: tensor, first: tensor, exist: tensor, head: tensor, HEAD
 
 @triton.jit
 def _hide(scores: tensor, first: tensor, at: tensor, exist: tensor, before: tensor, after: tensor) -> tensor:
-    """The scores of the tokens from ``first`` with those from ``at``, and -inf where they do not meet."""
+    """Set to -inf the scores where a token from ``first`` on does not see one from ``at`` on."""
     own, others = (
         tl.arange(0, scores.shape[0])[:, None] + (first - at),
         tl.arange(0, scores.shape[1])[None, :],
@@ -115,6 +115,7 @@ def forward(
     scale: tensor, lowest_kept: tensor, kept_scale: tensor, DROPOUT: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, OWN: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
+    """Fill ``out``, which like q is ``[tokens, HEADS, SIZE]``, and ``summary``, ``[tokens, HEADS, 2]``."""
     head, first, count, bounds = _item(work, HEADS)
     kv_head, own = tl.load(serving + head), tl.arange(0, OWN) < count
     query = _load(q, first, own, head, HEADS, SIZE)
@@ -153,7 +154,7 @@ def backward_queries(
     scale: tensor, lowest_kept: tensor, kept_scale: tensor, DROPOUT: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, OWN: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
-    """For ``backward_keys``, it also fills ``lses``, and ``means``: those of the weights' gradients."""
+    """Fill the queries' gradient, and the ``lses`` and mean weight gradients that ``backward_keys`` reads."""
     head, first, count, bounds = _item(work, HEADS)
     kv_head, own, line = tl.load(serving + head), tl.arange(0, OWN) < count, head.to(tl.int64) * tokens
     query, grad_out = _load(q, first, own, head, HEADS, SIZE), _load(grad, first, own, head, HEADS, SIZE)
@@ -190,7 +191,7 @@ def backward_keys(
     scale: tensor, lowest_kept: tensor, kept_scale: tensor, DROPOUT: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, OWN: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
-    """Its tiles are keys by queries, so that no product transposes one. So is its reach."""
+    """Fill the gradients of k and v. Tiles and window are keys by queries, so no product transposes one."""
     kv_head, first, count, bounds = _item(work, KV_HEADS)
     own = tl.arange(0, OWN) < count
     key, value = _load(k, first, own, kv_head, KV_HEADS, SIZE), _load(v, first, own, kv_head, KV_HEADS, SIZE)

@@ -1,1 +1,1 @@
-"""Matrix products: dense, grouped and fp8."""
+"""These modules compute dense, grouped and fp8 matrix products."""

@@ -1,4 +1,4 @@
-"""A linear layer's products in fp8 (Micikevicius et al. 2022): e4m3, and e5m2 for gradients.
+"""A linear layer's products can run in fp8 (Micikevicius et al. 2022): e4m3, and e5m2 for gradients.
 
 Each operand is scaled by its own largest element as it is used, so there is no history to keep. The scale
 is a power of two, which changes no mantissa: however a layout cuts a tensor, it is rounded alike, but
@@ -24,20 +24,21 @@ _MULTIPLE = 16  # of the sizes that fp8 products take
 
 
 class _Operand(NamedTuple):
-    """Stands for ``rows * scale``. The dimension that a product sums over is the last."""
+    """An operand stands for ``rows * scale``. The dimension that a product sums over is the last."""
 
     rows: Tensor
     scale: Tensor
 
 
 class Fp8(Products):
-    """For one call of a layer, whose two gradients share the work of rounding ``g``."""
+    """An instance serves one call of a layer, whose dgrad and wgrad round ``g`` only once between them."""
 
     def __init__(self, kernels: KernelChoice) -> None:
         super().__init__(kernels)
         self._gradients = WeakTensorKeyDictionary()
 
     def forward(self, x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+        """Map ``[rows, inputs]`` to ``[rows, outputs]``, in bf16."""
         return into(out, _multiply(self._values(x, False), self._values(w, False), len(x), len(w)))
 
     def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ def has_fp8(device: torch.device) -> bool:
 def _operands(
     x: Tensor, dtype: torch.dtype, turns: tuple[bool, ...], kernels: KernelChoice
 ) -> list[_Operand]:
-    """``x`` as it is or transposed, for each of ``turns``, padded with zeros."""
+    """Round ``x`` and pad it with zeros. Return it once for each of ``turns``, transposed if that is true."""
     if len(x) % _MULTIPLE or x.shape[1] % _MULTIPLE or not x.numel():
         rows, columns = (-size % _MULTIPLE if size else _MULTIPLE for size in x.shape)
         x = pad(x, (0, columns, 0, rows))
@@ -87,7 +88,7 @@ def _round(x: Tensor, dtype: torch.dtype, turns: tuple[bool, ...]) -> list[Tenso
 
 
 def _multiply(a: _Operand, b: _Operand, rows: int, columns: int) -> Tensor:
-    """``a @ b.T``, in bf16. That holds every fp8 number, so other hardware gets the same result from it."""
+    """Return ``a @ b.T`` in bf16. That holds every fp8 number, so other hardware gets the same result."""
     if has_fp8(a.rows.device):
         product = scaled_mm(a.rows, b.rows.t(), a.scale, b.scale, out_dtype=torch.bfloat16)
     else:

@@ -1,4 +1,4 @@
-"""The products of a stack of experts' weights, each with its own group of rows."""
+"""A grouped GEMM multiplies each of a stack of experts' weights with its own group of rows."""
 
 from itertools import pairwise
 
@@ -54,6 +54,7 @@ class Grouped(Products):
         return len(w) // len(self._groups)
 
     def forward(self, x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+        """Map ``[rows, inputs]`` to ``[rows, outputs]``. ``w`` is ``[experts * outputs, inputs]``."""
         return self._by_group(x, self._stacked(w).mT, out)
 
     def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
@@ -90,7 +91,7 @@ class Grouped(Products):
 
 
 def _is_fused(a: Tensor, b: Tensor) -> bool:
-    """Whether PyTorch's one-kernel product takes the two."""
+    """Return whether PyTorch's one-kernel grouped product takes the two operands."""
     is_aligned = all(
         x.numel()
         and x.data_ptr() % 16 == 0

@@ -1,4 +1,4 @@
-"""The three products of a linear layer.
+"""A linear layer has three products: forward, dgrad for its input, and wgrad for its weight.
 
 A weight ``w`` is ``[outputs, inputs]``, ``x`` holds rows of inputs and ``g`` rows of the outputs' gradient.
 An ``out`` or a ``total`` may have a wider dtype than they.
@@ -17,7 +17,7 @@ class Products:
         self.kernels = kernels
 
     def arrange(self, rows: Tensor) -> Tensor:
-        """From the order in which rows arrive to the one that the products take."""
+        """Put rows from the order in which they arrive into the one that the products take."""
         return rows
 
     def restore(self, rows: Tensor) -> Tensor:
@@ -27,6 +27,7 @@ class Products:
         return len(w)
 
     def forward(self, x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+        """Multiply ``[rows, inputs]`` by the weight, which gives ``[rows, outputs]``."""
         return matmul(x, w.t(), out, self.kernels)
 
     def add_forward(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matrix products, by the fastest library that PyTorch ships for the case.
+"""Each matrix product goes to the fastest library that PyTorch ships for the case.
 
 PyTorch gives fp32 products to MKL, which runs at half of oneDNN's speed on AMD processors with AVX-512.
 It gives them to oneDNN when *allowed* to lower them to bf16, and oneDNN takes up that permission only on
@@ -19,14 +19,14 @@ _ONEDNN_MULTIPLIES = 1 << 20  # smaller products do not repay its cost per call
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, kernels: KernelChoice = PLAIN) -> Tensor:
-    """``a @ b`` for two matrices, outside autograd. ``out`` may have a wider dtype."""
+    """Return ``a @ b`` for two matrices, outside autograd. ``out`` may have a wider dtype."""
     if out is None or out.dtype is a.dtype:
         return _run(partial(torch.mm, out=out), a, b)
     return torch.mm(a, b, out.dtype, out=out) if _widens_inside(a, kernels) else out.copy_(matmul(a, b))
 
 
 def add_matmul_(total: Tensor, a: Tensor, b: Tensor, kernels: KernelChoice = PLAIN) -> Tensor:
-    """``total += a @ b``. ``total`` may have a wider dtype."""
+    """Add ``a @ b`` to ``total``, which may have a wider dtype."""
     if total.dtype is a.dtype:
         return _run(total.addmm_, a, b)
     if _widens_inside(a, kernels):
@@ -35,7 +35,7 @@ def add_matmul_(total: Tensor, a: Tensor, b: Tensor, kernels: KernelChoice = PLA
 
 
 def batched_matmul(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
-    """``alpha * a @ b`` for two stacks of matrices, scaled before it is rounded."""
+    """Return ``alpha * a @ b`` for two stacks of matrices, scaled before it is rounded."""
     return _run(
         torch.bmm if alpha == 1 else partial(torch.baddbmm, a.new_empty(()), beta=0, alpha=alpha), a, b
     )

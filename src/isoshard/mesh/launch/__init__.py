@@ -1,1 +1,1 @@
-"""Starting local ranks, or joining torchrun's."""
+"""These modules start local ranks, or join torchrun's."""

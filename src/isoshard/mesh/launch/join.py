@@ -1,4 +1,4 @@
-"""Taking part in a job that torchrun started: meeting the other ranks, and naming those that are missing."""
+"""A rank that torchrun started meets the others here, and names those that are missing."""
 
 import atexit
 import gc

@@ -1,4 +1,4 @@
-"""``isoshard.run``: start local ranks, or join torchrun's."""
+"""``isoshard.run`` starts local ranks, or joins torchrun's."""
 
 import pickle
 import signal

@@ -1,4 +1,4 @@
-"""Starting a supervisor. This imports no PyTorch, so a command can load its own while the supervisor does."""
+"""This starts a supervisor. It imports no PyTorch, so that a command and its supervisor load it together."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""The process that forks a local job's ranks and ends them all when one fails or the caller goes.
+"""The supervisor forks a local job's ranks, and ends them all when one fails or the caller goes.
 
 It is a fresh interpreter because forking is safe only before OpenMP or CUDA has started, and because
 it spares the caller's script an ``if __name__`` guard. PyTorch is imported once, here, for all ranks.
@@ -43,7 +43,7 @@ def supervise(folder: Path, ranks: int, device: str) -> int:
     reports: dict[int, bytes] = {}
 
     def pass_on(*_: object) -> None:
-        """So that ranks which save before they stop get the chance."""
+        """Hand SIGTERM on, so that ranks which save before they stop get the chance."""
         for rank in running.values():
             processes[rank].terminate()
 

@@ -1,4 +1,4 @@
-"""Being one of torchrun's ranks. This imports no PyTorch, so it works before that has loaded."""
+"""This tells whether torchrun started the process. It imports no PyTorch, so it works before that loads."""
 
 import os
 import threading
@@ -7,7 +7,7 @@ from functools import cache
 
 
 def launched_ranks() -> int | None:
-    """The size of the job that this process was started in, if it was."""
+    """Return the size of the job that this process was started in, or None if it stands alone."""
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
@@ -18,7 +18,7 @@ def has_agent_store() -> bool:
 
 @cache
 def end_with_torchrun() -> None:
-    """Its ranks would otherwise outlive it."""
+    """End this process when torchrun ends, since its ranks would otherwise outlive it."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_watch, args=(os.getppid(),), daemon=True).start()
 

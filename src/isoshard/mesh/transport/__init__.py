@@ -1,1 +1,1 @@
-"""What carries an axis's messages: NCCL, Gloo or shared memory."""
+"""NCCL, Gloo or shared memory carries an axis's messages."""

@@ -1,4 +1,4 @@
-"""What an axis needs of the wire, and how NCCL and Gloo provide it."""
+"""A transport moves an axis's tensors. The one here does so by NCCL or Gloo."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,18 +6,15 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import Work
 
 from isoshard.errors import PeerLostError
 from isoshard.mesh.calls import require_agreement, words_of
 from isoshard.torch_private import all_gather_single, reduce_scatter_single
 
 
-class Work(Protocol):
-    def wait(self) -> object: ...
-
-
 class Transport(Protocol):
-    """Collectives on flat, contiguous tensors. Each takes the call's note and returns the work in flight.
+    """A transport's collectives take a call's note and flat, contiguous tensors, and return work in flight.
 
     Counts are in elements, by rank, and may differ or be zero. ``x`` may be ``out`` in
     ``all_reduce``, and this rank's part of ``out`` in ``all_gather``. In ``reduce_scatter``,
@@ -43,13 +40,13 @@ class Transport(Protocol):
     def reduce(self, note: bytes, out: Tensor, x: Tensor, root: int) -> Sequence[Work]: ...
 
     def send(self, note: bytes, x: Tensor, member: int) -> Sequence[Work]:
-        """Does not wait for the receiver."""
+        """Send without waiting for the receiver."""
 
     def receive(self, note: bytes, out: Tensor, member: int) -> Sequence[Work]: ...
 
 
 class GroupTransport:
-    """A transport over one of PyTorch's own process groups."""
+    """This transport uses one of PyTorch's own process groups."""
 
     overlaps = widens = True
 

@@ -1,4 +1,4 @@
-"""The shared-memory transport as a ``torch.distributed`` backend, so that ``dist.*`` calls work on it."""
+"""The shared-memory transport is also a ``torch.distributed`` backend, so ``dist.*`` calls work on it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -153,7 +153,7 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 
 @contextmanager
 def _filling(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-    """A flat tensor whose contents end up in ``tensors``."""
+    """Yield a flat tensor whose contents end up in ``tensors``."""
     if len(tensors) == 1 and tensors[0].is_contiguous():
         yield tensors[0].detach().view(-1)
         return

@@ -1,4 +1,4 @@
-"""The memory that the CPU ranks of one machine share, and the barrier that orders access to it.
+"""A link is the memory that one machine's CPU ranks share, with the barrier that orders access to it.
 
 The memory has no name in any file system, so nothing is left behind however a job ends, and it does
 not count against a container's ``/dev/shm``. The barrier is a short note over a Unix socket between each
@@ -46,7 +46,7 @@ class Link:
             shutil.rmtree(store.get("folder").decode())
 
     def meet(self, note: bytes, more: bool = False) -> bool:
-        """Wait until every member has come with the same call. True if any needs ``more`` rounds."""
+        """Wait until every member has come with the same call. Return whether any needs ``more`` rounds."""
         note += b"\1" if more else b"\0"
         try:
             for peer, connection, _ in self._peers.values():  # noqa: B007 (the handler names the peer)
@@ -109,7 +109,7 @@ class Link:
 
 
 def _connect(store: Any, rank: int, members: int) -> dict[int, socket.socket]:
-    """A socket to every other member, made in a folder that only this user can enter."""
+    """Return a socket to every other member, made in a folder that only this user can enter."""
     if rank == 0:
         # Not TMPDIR: a socket's path is limited to about 100 bytes.
         store.set("folder", tempfile.mkdtemp(prefix="isoshard-", dir="/tmp"))

@@ -1,4 +1,4 @@
-"""Collectives between the CPU ranks of one machine.
+"""The CPU ranks of one machine run their collectives through shared memory.
 
 Every collective is a series of rounds: each rank writes a chunk to its own outbox, all meet, and each
 reads the others' outboxes. Rounds alternate between two sets of outboxes, so one barrier a round is
@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import Work
 
 from isoshard.errors import RunError
 from isoshard.mesh.layout import even_sizes
-from isoshard.mesh.transport.interface import Work
 from isoshard.mesh.transport.shm_link import Link
 
 OUTBOX_BYTES = 1 << 20  # small enough to stay in cache between the write and the read
@@ -158,7 +158,7 @@ class SharedMemoryTransport:
 
 
 def _bytes(x: Tensor) -> memoryview:
-    """The memory of a flat tensor, valid while the tensor lives. ``numpy()`` would forbid resizing it."""
+    """Return a flat tensor's memory, valid while the tensor lives. ``numpy()`` would forbid resizing it."""
     if not (x.is_cpu and x.is_contiguous()) or x.is_conj() or x.is_neg():
         raise RunError(
             f"shared memory carries only plain, dense CPU tensors, which this {x.device} one is not"

@@ -1,1 +1,1 @@
-"""Token balancing, which evens out the ranks' rows."""
+"""Token balancing evens out the ranks' rows."""

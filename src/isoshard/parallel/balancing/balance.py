@@ -1,4 +1,4 @@
-"""Balancing tokens by kind between the ranks of an axis."""
+"""``isoshard.balance`` evens out each kind of token between the ranks of an axis."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from isoshard import collectives
 from isoshard.errors import InputError
 from isoshard.mesh.axis import Axis
-from isoshard.parallel.balancing.transfers import Counts, fair_shares, transfers
+from isoshard.parallel.balancing.transfers import Counts, fair_quotas, transfers
 from isoshard.parallel.route import Moves, Permutation, Route
 
 
@@ -34,7 +34,7 @@ class Balance:
 
 
 def balance(kinds: Tensor | Sequence[int], axis: Axis, *, replicated: bool = False) -> Balance:
-    """A plan after which the ranks' counts differ by at most one, for each kind and in total.
+    """Return a plan after which the ranks' counts differ by at most one, for each kind and in total.
 
     ``kinds`` has an integer for each of this rank's tokens. If ``replicated``, it has one for every rank's,
     split as ``torch.tensor_split`` does, and planning needs no communication.
@@ -57,17 +57,17 @@ def balance(kinds: Tensor | Sequence[int], axis: Axis, *, replicated: bool = Fal
     counts = np.zeros((axis.size, len(values)), dtype=np.int64)
     counts[ranks, columns] = numbers
 
-    shares = fair_shares(counts)
-    sent, received = transfers(counts, shares, axis.rank)
+    quotas = fair_quotas(counts)
+    sent, received = transfers(counts, quotas, axis.rank)
     by_kind = Permutation.sorting(own)
     destinations = _labels(np.arange(axis.size), sent.T)[by_kind.inverse]
     leaving = Permutation.sorting((destinations * len(own) + by_kind.inverse).to(axis.device))
     route = Route(axis, None, leaving)
-    if (shares != counts).any():
+    if (quotas != counts).any():
         moves = Moves(sent.sum(axis=1).tolist(), received.sum(axis=1).tolist())
         route = Route(axis, moves, leaving, Permutation.sorting(_labels(values, received).to(axis.device)))
     dtype = torch.int64 if given.is_floating_point() else given.dtype  # an empty list is taken for floats
-    return Balance(_labels(values, shares[axis.rank, None]).to(axis.device, dtype), len(own), route)
+    return Balance(_labels(values, quotas[axis.rank, None]).to(axis.device, dtype), len(own), route)
 
 
 def _tally(kinds: Tensor, rank: int) -> Tensor:
@@ -76,7 +76,7 @@ def _tally(kinds: Tensor, rank: int) -> Tensor:
 
 
 def _labels(columns: Counts, runs: Counts) -> Tensor:
-    """For rows in runs of these lengths, read along each row of ``runs``, the label of each row's column."""
+    """Lay runs of the lengths in ``runs`` end to end, row by row, and label each by its column."""
     return torch.from_numpy(np.repeat(np.tile(columns, len(runs)), runs.ravel()))
 
 

@@ -1,1 +1,1 @@
-"""Context parallelism: ring attention and Ulysses."""
+"""Context parallelism splits documents' tokens, by ring attention and by Ulysses."""

@@ -1,4 +1,4 @@
-"""Context parallelism for a user's own model: splitting packed documents, and attention across the split."""
+"""``isoshard.Context`` splits packed documents for a user's own model, and attends across the split."""
 
 import operator
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ from isoshard.parallel.context.ulysses import Ulysses
 
 
 class Context:
-    """Documents of ``lengths``, laid end to end and split over the mesh's ``cp`` and ``ulysses`` ranks.
+    """A context lays documents of ``lengths`` end to end, and splits them over ``cp`` and ``ulysses``.
 
     The split evens out the work of attention with this ``causal`` and ``window``. This rank's tokens are
     ``indices`` of the whole, and ``positions`` of their documents.
@@ -47,13 +47,13 @@ class Context:
         self.positions = own.coordinates(mesh.device)[1].clone()
 
     def split(self, x: Tensor) -> Tensor:
-        """This rank's rows of ``x``, which has a row for every token."""
+        """Return this rank's rows of ``x``, which has a row for every token."""
         if len(x) != self._tokens:
             raise InputError(f"the tensor has {len(x)} rows, but the documents have {self._tokens} tokens")
         return x[self.indices]
 
     def gather(self, x: Tensor) -> Tensor:
-        """All ranks' rows in the documents' order, for every rank to use alike."""
+        """Return all ranks' rows in the documents' order, for every rank to use alike."""
         x = collectives.all_gather(x, self._mesh.ulysses, 0, sizes=list(map(len, self._parts)))
         x = collectives.all_gather(x, self._mesh.cp, 0, sizes=list(map(len, self._ring_spans)))
         return x[torch.cat([self._indices(token_spans) for token_spans in self._ring_spans]).argsort()]
@@ -68,7 +68,7 @@ class Context:
         seed: int | str | None = None,
         window: int | None = None,
     ) -> Tensor:
-        """The output for this rank's queries. All are ``[tokens, heads, d]``, and heads may be grouped.
+        """Attend with this rank's queries. All tensors are ``[tokens, heads, d]``; GQA has fewer KV heads.
 
         Dropout's masks are a function of ``seed``, which must be the same on all ranks and new for each call.
         A ``window`` takes the place of the context's own, for this call.

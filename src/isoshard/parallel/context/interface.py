@@ -1,4 +1,4 @@
-"""The attention seam, and how heads are shared between ranks."""
+"""A model calls attention through ``Attend``, and says by ``Heads`` which heads this rank has."""
 
 from collections import Counter
 from typing import NamedTuple, Protocol
@@ -11,18 +11,18 @@ from isoshard.parallel.context.partition import RingSpans
 
 
 class Heads(NamedTuple):
-    """Consecutive query heads of a model, from number ``first``, and the KV heads that serve them."""
+    """These are consecutive query heads, from number ``first``, and the KV heads that serve them (GQA)."""
 
     first: int
     groups: tuple[int, ...]  # how many of the query heads each KV head serves
 
     def split(self, qkv: Tensor, head_size: int) -> tuple[Tensor, ...]:
-        """Rows of these heads' queries, keys and values, as three of ``[tokens, heads, d]``."""
+        """Split rows of these heads' queries, keys and values into three of ``[tokens, heads, d]``."""
         queries, keys = sum(self.groups), len(self.groups)
         return qkv.unflatten(1, (-1, head_size)).split([queries, keys, keys], dim=1)
 
     def part(self, queries: range) -> tuple["Heads", range]:
-        """Some of the query heads, and which of the KV heads they need."""
+        """Return some of the query heads, and the range of the KV heads that they need."""
         needed = Counter(serving(self.groups)[queries.start : queries.stop])
         return Heads(self.first + queries.start, tuple(needed.values())), range(min(needed), max(needed) + 1)
 
@@ -38,4 +38,4 @@ class Attend(Protocol):
         window_size: WindowSize,
         site: DropoutSite | None,
     ) -> Tensor:
-        """The output for this rank's queries, with dropout at ``site``. All are ``[tokens, heads, d]``."""
+        """Attend with this rank's queries, with dropout at ``site``. Tensors are ``[tokens, heads, d]``."""

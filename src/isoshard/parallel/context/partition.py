@@ -1,6 +1,6 @@
-"""Which of a micro-batch's tokens each rank of a ring takes, so that all have the same work.
+"""A partition says which of a micro-batch's tokens each rank of a ring takes, so all have the same work.
 
-It is a pure function of the documents' lengths, so every rank derives the same shards without a word.
+It is a pure function of the documents' lengths, so every rank derives the same one without communicating.
 """
 
 import heapq
@@ -22,7 +22,7 @@ TOLERANCE = 1.03  # the busiest rank's tokens, and its attention work, over the 
 
 
 class DocumentSpan(NamedTuple):
-    """The positions ``start`` to ``stop`` of the document that has this number in its step."""
+    """A span is the positions ``start`` to ``stop`` of the document that has this number in its step."""
 
     document: int
     start: int
@@ -31,7 +31,7 @@ class DocumentSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenSpans:
-    """Pieces laid end to end. Those of one document stand together and in order, and none is empty."""
+    """These spans lie end to end. Those of one document stand together and in order, and none is empty."""
 
     spans: tuple[DocumentSpan, ...]
 
@@ -39,8 +39,8 @@ class TokenSpans:
         return sum(stop - start for _, start, stop in self.spans)
 
     def split(self, parts: int) -> list["TokenSpans"]:
-        """As ``torch.tensor_split`` cuts its tokens."""
-        ring_spans, left = [], list(reversed(self.spans))
+        """Cut the tokens into ``parts``, as ``torch.tensor_split`` does."""
+        cuts, left = [], list(reversed(self.spans))
         for room in even_sizes(len(self), parts):
             taken = []
             while room:
@@ -49,11 +49,11 @@ class TokenSpans:
                 if start + room < stop:
                     left.append(DocumentSpan(document, start + room, stop))
                 room -= taken[-1].stop - start
-            ring_spans.append(TokenSpans(tuple(taken)))
-        return ring_spans
+            cuts.append(TokenSpans(tuple(taken)))
+        return cuts
 
     def coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Each token's document and position."""
+        """Return each token's document and its position, both as ``[tokens]``."""
         return _coordinates(self, device)
 
 
@@ -70,7 +70,7 @@ def _coordinates(token_spans: TokenSpans, device: torch.device) -> tuple[Tensor,
 
 
 def place(lengths: Mapping[int, int], ranks: int, window_sizes: Collection[WindowSize]) -> RingSpans:
-    """Shards for the documents of ``lengths``, given the layers' ``window_sizes``.
+    """Return each rank's spans of the documents of ``lengths``, given the layers' ``window_sizes``.
 
     A whole document needs no transfer, so only as many of the longest are cut as it takes to even out.
     """
@@ -94,7 +94,7 @@ def place(lengths: Mapping[int, int], ranks: int, window_sizes: Collection[Windo
 
 
 def attention_work(length: int, window_size: WindowSize) -> int:
-    """The pairs of a query and a key in a document."""
+    """Count the pairs of a query and a key that it sees, in one document."""
     sides = (length - 1 if side is None else min(side, length - 1) for side in window_size)
     return length + sum(side * length - side * (side + 1) // 2 for side in sides)
 
@@ -102,21 +102,21 @@ def attention_work(length: int, window_size: WindowSize) -> int:
 def _deal_whole(
     documents: list[int], lengths: Mapping[int, int], work: Mapping[int, int], ranks: int
 ) -> dict[int, int] | None:
-    """A rank for each of ``documents``, or None if that is too uneven even with all the others cut."""
+    """Give each of ``documents`` a rank. Return None if that is too uneven even with all the others cut."""
     all_tokens, all_work = sum(lengths.values()), sum(work.values())
-    loads = [(0.0, rank, 0.0, 0.0) for rank in range(ranks)]  # the sum, and the shares of tokens and of work
+    loads = [(0.0, rank, 0.0, 0.0) for rank in range(ranks)]  # The last two are fractions of all.
     owners = {}
     for document in documents:
         _, owners[document], tokens, pairs = loads[0]
         tokens = tokens + lengths[document] / all_tokens
         pairs = pairs + work[document] / all_work
         heapq.heapreplace(loads, (tokens + pairs, owners[document], tokens, pairs))
-    shares = np.array(loads)[:, 2:]
-    return owners if (shares.max(axis=0) - shares.mean(axis=0)).max() * ranks <= TOLERANCE - 1 else None
+    fractions = np.array(loads)[:, 2:]
+    return owners if (fractions.max(0) - fractions.mean(0)).max() * ranks <= TOLERANCE - 1 else None
 
 
 def _zigzag(length: int, ranks: int, window_sizes: Collection[WindowSize]) -> Iterator[tuple[int, int, int]]:
-    """Each piece's rank, start and stop: 2n pieces, dealt from rank 0 up to n - 1 and back down.
+    """Yield the rank, start and stop of 2n spans, dealt from rank 0 up to n - 1 and back down.
 
     That evens out any work that is linear in the position. A long window bends the line, so each
     straight stretch is dealt by itself.

@@ -1,13 +1,13 @@
-"""Ring attention (Li et al. 2021; Liu et al. 2023).
+"""Ring attention (Li et al. 2021; Liu et al. 2023) attends across ranks that hold parts of documents.
 
 Each rank keeps its queries. Keys and values come to it from one rank after another, the next on their way
 while these are worked on, and the blocks' results merge by their log-sum-exp. Backward fetches them again
 and sends their gradients home. Merges and travelling gradients are in at least fp32.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from isoshard.parallel.context.ring_plan import Hop, RingPlan, Visit, plan_ring
 
 @dataclass(frozen=True)
 class Ring:
-    """Where no document is cut, as on a ring of one, it is local attention."""
+    """Where no document is cut, as on a ring of one rank, this is local attention."""
 
     axis: Axis
     kernels: KernelChoice
@@ -41,16 +41,17 @@ class Ring:
         window_size: WindowSize,
         site: DropoutSite | None,
     ) -> Tensor:
+        """q and the result are ``[tokens, heads, d]``, and k and v are ``[tokens, kv_heads, d]``."""
         plan = plan_ring(ring_spans, self.axis.rank, window_size, heads.groups, q.device)
-        call = _Call(self.axis, self.kernels, plan, ring_spans[self.axis.rank], heads, site)
+        call = _RingPass(self.axis, self.kernels, plan, ring_spans[self.axis.rank], heads, site)
         if not plan.hops:
             return attend(q, k, v, plan.own, call.mask(), self.kernels)
         return _Ring.apply(q, torch.stack([k, v], dim=1), call)
 
 
 @dataclass(frozen=True)
-class _Call:
-    """``kv`` is ``[tokens, 2, heads, d]``, so that a token's key and value travel together."""
+class _RingPass:
+    """``kv`` is ``[tokens, 2, kv_heads, d]``, so that a token's key and value travel together."""
 
     axis: Axis
     kernels: KernelChoice
@@ -60,6 +61,7 @@ class _Call:
     site: DropoutSite | None
 
     def forward(self, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the output, ``[tokens, heads, d]`` like q, and its ``[tokens, heads, 2]`` summary."""
         arrivals = self._arrivals(kv)
         kernel, operands = self._prepared(self.plan.own, q, kv, self.mask(), None)
         out, summary = kernel.forward(operands)
@@ -76,20 +78,19 @@ class _Call:
     def backward(
         self, grad: Tensor, q: Tensor, kv: Tensor, out: Tensor, summary: Tensor
     ) -> tuple[Tensor, Tensor]:
-        arrivals = self._arrivals(kv)
+        arrivals, dtype = self._arrivals(kv), summary.dtype
         kernel, operands = self._prepared(self.plan.own, q, kv, self.mask(), summary)
-        grad_q, *by_keys = kernel.backward(operands, grad, out, summary, summary.dtype)
+        grad_q, *by_keys = kernel.backward(operands, grad, out, summary, dtype)
         grad_kv = torch.stack(by_keys, dim=1)
         returning: list[tuple[Tensor, Pending]] = []
         for hop, keys in arrivals:
-            grad_keys = torch.zeros_like(keys, dtype=summary.dtype)
+            grad_keys = torch.zeros_like(keys, dtype=dtype)
             for visit in hop.visits:
-                merged = [x.index_select(0, visit.queries) for x in (grad, out, summary)]
-                kernel, operands = self._visiting(hop, visit, q, keys, merged[2])
-                by_queries, *by_keys = kernel.backward(
-                    operands, merged[0], merged[1], merged[2], summary.dtype
-                )
-                grad_q.index_add_(0, visit.queries, by_queries)
+                rows = visit.queries
+                its_grad, its_out, its_summary = (x.index_select(0, rows) for x in (grad, out, summary))
+                kernel, operands = self._visiting(hop, visit, q, keys, its_summary)
+                by_queries, *by_keys = kernel.backward(operands, its_grad, its_out, its_summary, dtype)
+                grad_q.index_add_(0, rows, by_queries)
                 grad_keys.index_add_(0, visit.keys, torch.stack(by_keys, dim=1))
             for rows, earlier in returning:
                 grad_kv.index_add_(0, rows, earlier.wait())
@@ -106,12 +107,18 @@ class _Call:
         return self.site.mask(rows, positions if key_positions is None else key_positions)
 
     def _arrivals(self, kv: Tensor) -> Iterator[tuple[Hop, Tensor]]:
-        """Each hop's keys and values, with the next hop's on their way. Hop 1's set off at once."""
-        fetching = (
-            self._shift(kv.index_select(0, hop.sent), hop.steps, len(hop.positions)) for hop in self.plan.hops
-        )
-        one_ahead = pairwise(chain(list(islice(fetching, 2)), fetching, [Pending(kv)]))
-        return ((hop, now.wait()) for hop, (now, _) in zip(self.plan.hops, one_ahead, strict=True))
+        """Start the first two hops' transfers now. Yield each hop's keys while the next hop's travel."""
+        hops = self.plan.hops
+
+        def fetch(hop: Hop) -> Pending:
+            return self._shift(kv.index_select(0, hop.sent), hop.steps, len(hop.positions))
+
+        def arrive(in_flight: deque[Pending]) -> Iterator[tuple[Hop, Tensor]]:
+            for index, hop in enumerate(hops):
+                yield hop, in_flight.popleft().wait()
+                in_flight.extend(map(fetch, hops[index + 2 : index + 3]))
+
+        return arrive(deque(map(fetch, hops[:2])))
 
     def _shift(self, x: Tensor, steps: int, coming: int) -> Pending:
         return self.axis.shift(x, steps, coming) if steps else Pending(x)
@@ -120,8 +127,7 @@ class _Call:
         self, hop: Hop, visit: Visit, q: Tensor, keys: Tensor, summary: Tensor
     ) -> tuple[AttentionKernel, list[Tensor]]:
         mask = self.mask(visit.queries, hop.positions[visit.keys])
-        q = q.index_select(0, visit.queries)
-        keys = keys.index_select(0, visit.keys)
+        q, keys = q.index_select(0, visit.queries), keys.index_select(0, visit.keys)
         return self._prepared(visit.block, q, keys, mask, summary)
 
     def _prepared(
@@ -133,7 +139,8 @@ class _Call:
 
 class _Ring(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, kv: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: Any, q: Tensor, kv: Tensor, call: _RingPass) -> Tensor:
+        """The tensors have the shapes of ``_RingPass.forward``."""
         ctx.call = call
         out, summary = remembered("attention", lambda: call.forward(q, kv))
         # A q that is a slice of the projections' output would keep all of that alive.

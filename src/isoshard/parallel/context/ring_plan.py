@@ -1,4 +1,4 @@
-"""The blocks of attention that one rank of a ring computes, and the keys that it sends and receives.
+"""A ring plan lists the attention blocks that one rank computes, and the keys that it sends and receives.
 
 At hop k a rank's keys go straight to the rank k ahead, and only those that its queries see. Nothing that
 the mask hides is sent, and it is computed only inside a tile on a diagonal.
@@ -7,6 +7,7 @@ the mask hides is sent, and it is computed only inside a tile on a diagonal.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from isoshard.parallel.context.partition import RingSpans, TokenSpans
 
 
 class Visit(NamedTuple):
-    """A block, whose queries are these rows of the rank's and whose keys are these rows of a hop's."""
+    """A visit is a block whose queries are these rows of the rank's, and whose keys these of a hop's."""
 
     block: AttentionBlock
     queries: Tensor
@@ -35,14 +36,12 @@ class Hop(NamedTuple):
 
 
 class RingPlan(NamedTuple):
-    own: (
-        AttentionBlock  # all of the rank's queries with the keys beside them, so that each has a first result
-    )
+    own: AttentionBlock  # Every query meets the keys beside it, so that each has a first result.
     hops: list[Hop]  # from hop 0, with what is left of its own keys; none if no document is cut
 
 
 class _Run(NamedTuple):
-    """Consecutive positions of a document, from ``row`` of a shard."""
+    """A run is consecutive positions of a document, from ``row`` of a rank's tokens."""
 
     positions: range
     row: int
@@ -64,7 +63,7 @@ def plan_ring(
     ranks, mine = len(ring_spans), _runs(ring_spans[rank])
     squares, patches = _own_patches(mine.values(), window_size)
     own = AttentionBlock(squares, squares, window_size, groups)
-    if not any(piece.start for token_spans in ring_spans for piece in token_spans.spans):
+    if not any(span.start for token_spans in ring_spans for span in token_spans.spans):
         return RingPlan(own, [])
 
     hops, on_device = [], partial(upload, device=device)
@@ -78,9 +77,8 @@ def plan_ring(
         for alike in _without_overlap(patches):
             queries, keys, window_sizes = zip(*alike, strict=True)
             block = AttentionBlock(tuple(map(len, queries)), tuple(map(len, keys)), window_sizes[0], groups)
-            visits.append(
-                Visit(block, on_device(_rows(queries)), on_device(arriving.searchsorted(_rows(keys))))
-            )
+            key_rows = arriving.searchsorted(_rows(keys))
+            visits.append(Visit(block, on_device(_rows(queries)), on_device(key_rows)))
         positions = _rows(range(start, stop) for _, start, stop in source.spans)[arriving]
         hops.append(Hop(steps, on_device(sent), on_device(positions), visits))
     return RingPlan(own, hops)
@@ -97,19 +95,15 @@ def _runs(token_spans: TokenSpans) -> dict[int, list[_Run]]:
 def _own_patches(
     documents: Iterable[list[_Run]], window_size: WindowSize
 ) -> tuple[tuple[int, ...], list[_Patch]]:
-    """The sizes of the squares on the diagonal, and the patches that they leave."""
+    """Return the sizes of the squares on the diagonal, and the patches that they leave."""
     squares, patches = [], []
     for runs in documents:
         extent = runs[-1].positions.stop - runs[0].positions.start
-        if all(
-            not side or side >= extent for side in window_size
-        ):  # then only the order of positions matters
+        if all(not side or side >= extent for side in window_size):  # Only the positions' order matters.
             squares.append(sum(len(run.positions) for run in runs))
         else:
             squares += [len(run.positions) for run in runs]
-            patches += [
-                patch for q in runs for k in runs if q is not k for patch in _between(q, k, window_size)
-            ]
+            patches += [patch for q, k in permutations(runs, 2) for patch in _between(q, k, window_size)]
     return tuple(squares), _joined(patches)
 
 
@@ -121,7 +115,7 @@ def _patches(
 
 
 def _between(queries: _Run, keys: _Run, window_size: WindowSize) -> Iterator[_Patch]:
-    """What the queries see of keys that lie apart from them: two rectangles and a triangle at most."""
+    """Yield what the queries see of keys that lie apart from them: two rectangles and a triangle at most."""
     (a, b), (c, d) = ((run.positions.start, run.positions.stop) for run in (queries, keys))
     side = window_size.left if d <= a else window_size.right
     if side is None:
@@ -152,9 +146,8 @@ def _joined(patches: Iterable[_Patch]) -> list[_Patch]:
         joined: list[_Patch] = []
         for patch in sorted(patches, key=lambda p: (p.queries.start, p.queries.stop, p.keys.start)):
             last = joined[-1] if joined else patch
-            if last == (patch.queries, range(last.keys.start, patch.keys.start), EVERYTHING) and (
-                patch.window_size == EVERYTHING
-            ):
+            touches = last == (patch.queries, range(last.keys.start, patch.keys.start), EVERYTHING)
+            if touches and patch.window_size == EVERYTHING:
                 patch = patch._replace(keys=range(joined.pop().keys.start, patch.keys.stop))
             joined.append(patch)
         patches = [_Patch(keys, queries, window_size) for queries, keys, window_size in joined]
@@ -162,7 +155,7 @@ def _joined(patches: Iterable[_Patch]) -> list[_Patch]:
 
 
 def _without_overlap(patches: list[_Patch]) -> list[list[_Patch]]:
-    """Lists of patches that have one reach and no query in common."""
+    """Sort the patches into lists that have one window size and no query in common."""
     lists: list[list[_Patch]] = []
     for patch in sorted(patches, key=lambda patch: patch.queries.start):
         for alike in lists:

@@ -1,6 +1,6 @@
-"""Ulysses (Jacobs et al. 2023): ranks that split a shard's tokens trade them for its heads, and back.
+"""In Ulysses (Jacobs et al. 2023), ranks that split a ring rank's tokens trade them for heads, and back.
 
-Query heads are shared as evenly as they can be, and a KV head goes to every rank that needs it.
+Query heads are dealt as evenly as they can be, and a KV head goes to every rank that needs it.
 """
 
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ class Ulysses:
         window_size: WindowSize,
         site: DropoutSite | None,
     ) -> Tensor:
+        """q and the result are ``[tokens, heads, d]``, and k and v are ``[tokens, kv_heads, d]``."""
         axis, size = self.axis, q.shape[-1]
         if axis.size == 1:
             return self.ring(q, k, v, ring_spans, heads, window_size, site)

@@ -1,1 +1,1 @@
-"""Activation recompute: selective or full, partitioned and offloaded."""
+"""Activation recompute is selective or full. The inputs that it keeps may be partitioned and offloaded."""

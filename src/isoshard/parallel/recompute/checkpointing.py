@@ -1,4 +1,4 @@
-"""Recompute with partitioned and offloaded inputs (ZeRO-R; Rajbhandari et al. 2020).
+"""Activation checkpointing can partition and offload the inputs it keeps (ZeRO-R; Rajbhandari et al. 2020).
 
 PyTorch's non-reentrant checkpointing runs the function again, with the generators and the autocast state
 that it first had. What is added here is where its inputs wait.
@@ -7,6 +7,7 @@ that it first had. What is added here is where its inputs wait.
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -17,21 +18,21 @@ from isoshard.errors import InputError
 from isoshard.kernels.fingerprint import fingerprint
 from isoshard.kernels.random import key_of
 from isoshard.mesh.axis import Axis
-from isoshard.parallel.recompute.stash import Stash, fresh_room
+from isoshard.parallel.recompute.stash import Stash
 from isoshard.torch_private import tree_flatten, tree_leaves, tree_unflatten
 
 T = TypeVar("T")
 
-_MARK = "isoshard.stash"  # in the metadata of the graph nodes that end a segment
+_MARK = "isoshard.stash"  # in the metadata of the graph nodes that end a checkpoint
 _SEARCHED_NODES = 64
 
 
 def recompute(
     fn: Callable[..., T], /, *args: Any, partition: Axis | None = None, offload: bool = False, **kwargs: Any
 ) -> T:
-    """``fn(*args, **kwargs)``, keeping only its inputs. Backward runs it again.
+    """Return ``fn(*args, **kwargs)``, and keep only its inputs. Backward runs it again.
 
-    With ``partition``, each rank of that axis keeps its share of every tensor among the arguments, which
+    With ``partition``, each rank of that axis keeps its shard of every tensor among the arguments, which
     must be the same on all. With ``offload``, what is kept waits in pinned host memory. Parameters stay
     as they are, since a copy would free nothing.
     """
@@ -44,11 +45,11 @@ def recompute(
     moved = [x for x in tensors if _is_movable(x, axis, offload)]
     if axis is not None:
         _require_alike(moved, axis)
-    stash = Stash(moved, axis, fresh_room(offload), _earlier_stash(moved))
+    stash = Stash(moved, axis, partial(_room, offload), _earlier_stash(moved))
     result = checkpoint_call(fn, args, kwargs, moved, stash.fetch)
     for x in tree_leaves(result):
         if isinstance(x, Tensor) and x.grad_fn is not None and moved:
-            _metadata(x.grad_fn)[_MARK] = weakref.ref(stash)
+            x.grad_fn.metadata[_MARK] = weakref.ref(stash)  # type: ignore[index]
     return result
 
 
@@ -71,7 +72,7 @@ def checkpoint_call(
     template = [(numbers[id(x)], None) if isinstance(x, Tensor) else (None, x) for x in leaves]
     first_run = [(args, kwargs)]
 
-    def segment(_devices: list[Tensor], *stayed: Tensor) -> T:
+    def run(_devices: list[Tensor], *stayed: Tensor) -> T:
         if first_run:
             given, named = first_run.pop()
         else:
@@ -81,7 +82,11 @@ def checkpoint_call(
 
     devices = [x.new_empty(0) for x in moved]  # tell PyTorch whose generators and autocast to replay
     stayed = tensors[len(moved) :]
-    return checkpoint(segment, devices, *stayed, use_reentrant=False, **options)
+    return checkpoint(run, devices, *stayed, use_reentrant=False, **options)
+
+
+def _room(offload: bool, shard: Tensor) -> Tensor:
+    return torch.empty_like(shard, device="cpu" if offload else None, pin_memory=offload and shard.is_cuda)
 
 
 def _is_movable(x: Tensor, axis: Axis | None, offload: bool) -> bool:
@@ -91,7 +96,7 @@ def _is_movable(x: Tensor, axis: Axis | None, offload: bool) -> bool:
 
 
 def _require_alike(tensors: list[Tensor], axis: Axis) -> None:
-    """Shares of different tensors would be joined into one that no rank had, and give a wrong gradient."""
+    """Shards of different tensors would be joined into one that no rank had, and give a wrong gradient."""
     cause = "partition needs tensor inputs that are the same on every rank of its axis, but"
     remedy = "leave partition out, or let the function take what differs from a closure"
     forms = [f"{list(x.shape)} {x.dtype} with strides {list(x.stride())}" for x in tensors]
@@ -117,17 +122,13 @@ def _require_alike(tensors: list[Tensor], axis: Axis) -> None:
 
 
 def _earlier_stash(tensors: list[Tensor]) -> Stash | None:
-    """That of the nearest segment that the tensors come from, whose backward is likely to follow."""
-    nodes = deque(x.grad_fn for x in tensors if x.grad_fn is not None)
+    """Find the stash of the nearest checkpoint that the tensors come from, whose backward is likely next."""
+    nodes: deque[Any] = deque(x.grad_fn for x in tensors if x.grad_fn is not None)
     for _ in range(_SEARCHED_NODES):
         if not nodes:
             break
         node = nodes.popleft()
-        if _MARK in _metadata(node):
-            return _metadata(node)[_MARK]()
+        if _MARK in node.metadata:
+            return node.metadata[_MARK]()
         nodes.extend(parent for parent, _ in node.next_functions if parent is not None)
     return None
-
-
-def _metadata(node: Any) -> dict[str, Any]:
-    return node.metadata  # an attribute, though PyTorch's stubs call it a method

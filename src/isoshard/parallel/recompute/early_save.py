@@ -1,4 +1,4 @@
-"""Saving a tensor for backward before the work that takes it.
+"""A tensor can be saved for backward ahead of the work that takes it.
 
 PyTorch's checkpointing stops a replay as soon as it has every tensor that the forward pass saved. An autograd
 Function saves only after it has computed, so a layer's last product would be replayed for nothing. If its
@@ -27,6 +27,7 @@ def saved_by(receipt: Any) -> Tensor | None:
 class _Save(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor | None, anchor: Tensor) -> Tensor:
+        """``x`` may have any shape, and the receipt is ``[0]``."""
         ctx.save_for_backward(x)
         ctx.set_materialize_grads(False)
         return anchor.new_empty(0)

@@ -1,4 +1,4 @@
-"""The recompute seam: what a layer keeps for backward, and where.
+"""The recompute policy decides what a layer keeps for backward, and where.
 
 =========  ===================================  ==========================================
 mode       keeps, besides the layer's input     backward computes again
@@ -12,7 +12,7 @@ full       nothing                              the whole layer
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -40,26 +40,24 @@ def tile_tokens(is_gpu: bool) -> int:
 
 
 class RecomputePolicy:
-    """Ranks that have the same inputs keep a share each. All wait in one buffer."""
+    """Ranks that have the same layer inputs keep a shard each (ZeRO-R). All wait in one buffer."""
 
     def __init__(self, mode: str, tp: TensorParallel, offload: bool = False) -> None:
         copies, self._joined = tp.copies, tp.sequence.size
         self._mode, self._copies = mode, copies
-        is_offloaded = offload and copies.device.type == "cuda"
-        self._workspace = Workspace(
-            torch.device("cpu") if is_offloaded else copies.device, pinned=is_offloaded
-        )
+        self._is_offloaded = offload and copies.device.type == "cuda"
+        device = torch.device("cpu") if self._is_offloaded else copies.device
+        self._workspace = Workspace(device, pinned=self._is_offloaded)
         self.slot = 0  # passes that wait for backward at the same time need different ones
         self.used_bytes = 0  # of the buffer, on the device
-        self._is_offloaded = is_offloaded
         self._free: list[Tensor] = []
         self._latest: Stash | None = None
 
-    def begin_pass(self, segments: int, x: Tensor) -> None:
-        """Begin a pass of that many segments, with inputs like ``x``. The slot's last must be over."""
+    def begin_pass(self, layers: int, x: Tensor) -> None:
+        """Begin a pass through ``layers`` with inputs like ``x``. The slot's last pass must be over."""
         if self._mode != "none" and torch.is_grad_enabled():
-            share = even_sizes(x.numel(), self._copies.size)[self._copies.rank]
-            rows = self._workspace.get(self.slot, (segments, share), x.dtype)
+            shard = even_sizes(x.numel(), self._copies.size)[self._copies.rank]
+            rows = self._workspace.get(self.slot, (layers, shard), x.dtype)
             self._free, self._latest = [row.data for row in rows], None
             self.used_bytes = 0 if self._is_offloaded else rows.nbytes
 
@@ -71,10 +69,10 @@ class RecomputePolicy:
         if self._mode == "selective":
             with keeping_recipes(x, lambda: stash.fetch()[0]), Memo(()).running():
                 return layer(x, *rest)
-        return _checkpoint(lambda x: layer(x, *rest), x, lambda: stash.fetch()[0], _KEPT[self._mode])
+        return _checkpoint(layer, x, rest, lambda: stash.fetch()[0], _KEPT[self._mode])
 
     def run_in_tiles(self, block: TokenWise, x: Tensor, tokens: Tokens) -> Tensor:
-        """A segment's last block. If it will run again anyway, it runs on a tile of tokens at a time."""
+        """Run a token-wise block on ``[tokens, features]``: under ``most`` and ``full``, a tile at a time."""
         count = math.ceil(max(tokens.sizes) * self._joined / tile_tokens(not x.is_cpu))
         if count <= 1 or self._mode not in _KEPT or not x.requires_grad:
             return block(x, tokens)
@@ -83,33 +81,27 @@ class RecomputePolicy:
         whole = cache(partial(saved_by, save_early(x, x)))
 
         def fetch(index: int) -> Tensor:
-            saved = whole()
-            assert saved is not None
-            return saved.tensor_split(count)[index]
+            return cast(Tensor, whole()).tensor_split(count)[index]
 
         sizes = even_sizes(len(x), count)
         # These hooks hide from the layer's checkpoint the dummy tensor that PyTorch 2.11 saves for a tile's.
         with saved_tensors_hooks(Tensor.detach, Tensor.detach):
             outputs = [
-                _checkpoint(partial(_on_tile, block, tile), rows, partial(fetch, index), ())
+                _checkpoint(block, rows, (tile,), partial(fetch, index), ())
                 for index, (rows, tile) in enumerate(zip(x.split(sizes), tokens.tiles(count), strict=True))
             ]
         return torch.cat(outputs)
 
 
-def _on_tile(block: TokenWise, tile: Tokens, x: Tensor) -> Tensor:
-    return block(x, tile)
-
-
 def _checkpoint(
-    function: Callable[[Tensor], Tensor], x: Tensor, fetch: Callable[[], Tensor], kept: tuple[Kind, ...]
+    fn: Callable[..., Tensor], x: Tensor, rest: Any, fetch: Callable[[], Tensor], kept: tuple[Kind, ...]
 ) -> Tensor:
-    """Return ``function(x)``. Backward replays it on ``fetch()``, but for results of the ``kept`` kinds."""
+    """Return ``fn(x, *rest)``. Backward replays it on ``fetch()``, and reuses the ``kept`` results."""
     memo = Memo(kept)
 
     def remembering(x: Tensor) -> Tensor:
         with memo.running():
-            return function(x)
+            return fn(x, *rest)
 
     # The layers' random numbers are a function of coordinates, so there is nothing to replay or check.
     return checkpoint_call(

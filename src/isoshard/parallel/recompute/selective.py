@@ -1,4 +1,4 @@
-"""Selective recompute: where backward would keep a cheap function's result, it keeps the recipe.
+"""Under selective recompute, backward keeps a recipe in place of a cheap function's result.
 
 The function's own backward has kept its input anyway, so the recipe costs no memory.
 """
@@ -19,7 +19,7 @@ _recipes: ContextVar[_Recipes | None] = ContextVar("recipes", default=None)
 
 
 def cheap(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """``function(x)``, which under selective recompute is computed again rather than kept."""
+    """Return ``function(x)``, which selective recompute computes again rather than keeps."""
     out = function(x)
     if (recipes := _recipes.get()) is not None:
         source = _pack(x)

@@ -1,4 +1,4 @@
-"""A segment's inputs while they wait for backward: split over an axis, on the host, or both."""
+"""A checkpoint's inputs wait for backward in a stash: split over an axis, on the host, or both."""
 
 import math
 import weakref
@@ -14,10 +14,10 @@ from isoshard.mesh.layout import even_sizes
 
 
 class Stash:
-    """Holds copies, so the caller's tensors are free to go.
+    """A stash holds copies, so the caller's tensors are free to go.
 
-    ``room(share)`` gives the memory for each share. Fetching one stash starts to fetch ``earlier``, whose
-    segment is next in backward. Off the CPU, all copying runs on a side stream.
+    ``room(shard)`` gives the memory for each shard. Fetching one stash starts to fetch ``earlier``, whose
+    checkpoint is next in backward. Off the CPU, all copying runs on a side stream.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Stash:
         self._items = [_Item(x, axis, room) for x in tensors]
 
     def fetch(self) -> list[Tensor]:
-        """Equals of the tensors, which need gradients as those did."""
+        """Return tensors equal to the stashed ones, which need gradients as those did."""
         self._prefetch()
         tensors = [item.finish() for item in self._items]
         if self._earlier and (earlier := self._earlier()):
@@ -43,12 +43,6 @@ class Stash:
             item.start()
 
 
-def fresh_room(offload: bool) -> Callable[[Tensor], Tensor]:
-    if offload:
-        return lambda share: torch.empty_like(share, device="cpu", pin_memory=share.is_cuda)
-    return torch.empty_like
-
-
 class _Item:
     def __init__(self, x: Tensor, axis: Axis | None, room: Callable[[Tensor], Tensor]) -> None:
         self._shape, self._device, self._requires_grad = x.shape, x.device, x.requires_grad
@@ -57,22 +51,22 @@ class _Item:
         dense = x.detach()[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
         dense = dense.permute(self._order)
         self._dense_shape, self._axis = dense.shape, axis
-        share = dense.reshape(-1)
+        shard = dense.reshape(-1)
         if axis is not None:
-            share = share.tensor_split(axis.size)[axis.rank]
-        self._share = room(share)
+            shard = shard.tensor_split(axis.size)[axis.rank]
+        self._shard = room(shard)
         self._arriving: Pending | None = None
 
         self._devices = torch.get_device_module(x.device)
         side = _side_stream(x.device)
-        if self._share.device == x.device:
-            self._share.copy_(share)
+        if self._shard.device == x.device:
+            self._shard.copy_(shard)
             return
-        share = share.clone()  # the caller may change the original before the side stream reads it
+        shard = shard.clone()  # the caller may change the original before the side stream reads it
         side.wait_stream(self._devices.current_stream(x.device))
         with self._devices.stream(side):
-            self._share.copy_(share, non_blocking=True)
-        share.record_stream(side)
+            self._shard.copy_(shard, non_blocking=True)
+        shard.record_stream(side)
 
     def start(self) -> None:
         if self._arriving is not None:
@@ -80,12 +74,11 @@ class _Item:
         side = _side_stream(self._device)
         side.wait_stream(self._devices.current_stream(self._device))
         with self._devices.stream(side):
-            share = self._share.to(self._device, non_blocking=True)
-            self._arriving = Pending(share)
+            shard = self._shard.to(self._device, non_blocking=True)
+            self._arriving = Pending(shard)
             if self._axis is not None:
-                self._arriving = self._axis.gather(
-                    share, even_sizes(math.prod(self._dense_shape), self._axis.size)
-                )
+                sizes = even_sizes(math.prod(self._dense_shape), self._axis.size)
+                self._arriving = self._axis.gather(shard, sizes)
 
     def finish(self) -> Tensor:
         assert self._arriving is not None
@@ -101,5 +94,5 @@ class _Item:
 
 @cache
 def _side_stream(device: torch.device) -> Any:
-    """On a CPU it is a stand-in that does nothing."""
+    """Return the device's stream for copies. On a CPU it does nothing."""
     return torch.get_device_module(device).Stream()

@@ -1,6 +1,6 @@
-"""1D tensor parallelism (Shoeybi et al. 2019), with sequence parallelism (Korthikanti et al. 2022).
+"""Tensor parallelism in 1D is Megatron's (Shoeybi et al. 2019; Korthikanti et al. 2022).
 
-The first product of a block is cut by output and the second by input. Two exchanges join them to the
+A block's first product is column-parallel and its second row-parallel. Two exchanges join them to the
 residual stream, and each is the other's gradient:
 
     ========  ==========================  =================
@@ -66,15 +66,8 @@ class TensorParallel1D:
     def weight(self, parts: Sequence[Part], fill: Fill, scope: Scope = "layer") -> Weight:
         kinds = set(map(type, parts[0][1]))
         on_residual_stream = Hidden in kinds and not kinds & {Cut, Vocabulary}
-        return place_weight(
-            parts,
-            fill,
-            scope,
-            self.is_frozen,
-            self.axis,
-            _region,
-            on_residual_stream and not self.sequence_parallel,
-        )
+        used_alike = on_residual_stream and not self.sequence_parallel
+        return place_weight(parts, fill, scope, self.is_frozen, self.axis, _region, used_alike)
 
     def exchange(self, hidden: Hidden) -> Exchange:
         return self
@@ -84,9 +77,9 @@ class TensorParallel1D:
     ) -> Tensor:
         if isinstance(source, Cut):
             receipt = save_early(None if weight.is_frozen else x, weight.value)
-            return _ProjectOut.apply(x, receipt, weight, self, rows)
+            return _RowParallel.apply(x, receipt, weight, self, rows)
         tp = self if isinstance(target, Cut) else replace(self, axis=self.axis.alone())
-        return _ProjectIn.apply(x, weight.value, weight, tp, rows)
+        return _ColumnParallel.apply(x, weight.value, weight, tp, rows)
 
     @property
     def panels(self) -> int:
@@ -105,7 +98,7 @@ def _region(dimensions: tuple[Dimension, ...], index: int) -> Region:
     return tuple(d.spans[index] if isinstance(d, Cut) else range(d.total) for d in dimensions)
 
 
-def _is_piecewise(tp: TensorParallel1D, rows: Rows) -> bool:
+def _overlaps(tp: TensorParallel1D, rows: Rows) -> bool:
     transport = tp.sequence.transport
     return tp.kernels.tp_overlap and rows.products.is_by_row and transport is not None and transport.overlaps
 
@@ -113,26 +106,24 @@ def _is_piecewise(tp: TensorParallel1D, rows: Rows) -> bool:
 def _enter_and_multiply(
     tp: TensorParallel1D, x: Tensor, rows: Rows, multiply: Multiply, width: int
 ) -> tuple[Tensor, Tensor]:
-    """All holders' rows, and their product, which is ``width`` wide."""
-    if _is_piecewise(tp, rows):
+    """Return all holders' rows, and their product, which is ``width`` wide."""
+    if _overlaps(tp, rows):
         return gather_and_multiply(tp.axis, x, rows.sizes, multiply, width)
     whole = rows.products.arrange(tp.enter(x, rows.sizes).wait())
-    return whole, multiply(whole, None)
+    return whole, multiply(whole)
 
 
-class _ProjectIn(torch.autograd.Function):
-    """Keeps only this rank's tokens. In backward each exchange runs behind one of the two products."""
+class _ColumnParallel(torch.autograd.Function):
+    """This keeps only this rank's tokens. In backward each collective overlaps with dgrad or wgrad."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, value: Tensor, weight: Weight, tp: TensorParallel1D, rows: Rows
     ) -> Tensor:
-        def multiply(some: Tensor, out: Tensor | None) -> Tensor:
-            return rows.products.forward(some, value, out)
-
+        """Map ``[own tokens, hidden]`` to ``[all tokens, own outputs]``."""
         ctx.arguments = weight, tp, *rows
         ctx.save_for_backward(None if weight.is_frozen else x)
-        return _enter_and_multiply(tp, x, rows, multiply, len(value))[1]
+        return _enter_and_multiply(tp, x, rows, partial(rows.products.forward, w=value), len(value))[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -144,14 +135,15 @@ class _ProjectIn(torch.autograd.Function):
         return grad_x.wait(), None, None, None, None
 
 
-class _ProjectOut(torch.autograd.Function):
+class _RowParallel(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, receipt: Tensor, weight: Weight, tp: TensorParallel1D, rows: Rows
     ) -> Tensor:
+        """Map ``[all tokens, own inputs]`` to ``[own tokens, hidden]``."""
         ctx.arguments = receipt, weight, tp, rows
         multiply = partial(rows.products.forward, w=weight.value)
-        if _is_piecewise(tp, rows):
+        if _overlaps(tp, rows):
             return multiply_and_scatter(tp.axis, x, rows.sizes, multiply)
         return tp.leave(rows.products.restore(multiply(x)), rows.sizes).wait()
 
@@ -159,10 +151,7 @@ class _ProjectOut(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         receipt, weight, tp, rows = ctx.arguments
         x = saved_by(receipt)
-
-        def multiply(some: Tensor, out: Tensor | None) -> Tensor:
-            return rows.products.dgrad(some, weight.value, out)
-
+        multiply = partial(rows.products.dgrad, w=weight.value)
         whole, grad_x = _enter_and_multiply(tp, grad, rows, multiply, weight.shape[1])
         if x is not None:
             weight.add_product(whole, x, rows.products)

@@ -1,4 +1,4 @@
-"""2D tensor parallelism (Optimus; Xu and You 2021).
+"""Tensor parallelism in 2D (Optimus; Xu and You 2021) cuts both weights and activations over a grid.
 
 Activations are cut by tokens over the grid's rows and by features over its columns. A matrix is cut by
 output over the columns and by input over the rows, and every product is SUMMA's. A vector lies with its
@@ -86,7 +86,7 @@ class TensorParallel2D:
 
 @dataclass(frozen=True)
 class _Exchange:
-    """Takes the tokens to the vocabulary in as many panels as there are rows, so that none is whole."""
+    """This takes the tokens to the vocabulary in as many panels as there are rows, so that none is whole."""
 
     axis: Axis
     grid: Grid
@@ -98,9 +98,8 @@ class _Exchange:
 
     def enter(self, x: Tensor, sizes: list[int]) -> Pending:
         widths = even_sizes(self.hidden, self.grid.row.size)
-        return self.grid.column.gather(
-            collectives.all_gather(x.detach(), self.grid.row, 1, sizes=widths), sizes
-        )
+        own_tokens = collectives.all_gather(x.detach(), self.grid.row, 1, sizes=widths)
+        return self.grid.column.gather(own_tokens, sizes)
 
     def leave(self, term: Tensor, sizes: list[int]) -> Pending:
         own_tokens = self.grid.column.scatter_sum(term, sizes).wait()
@@ -114,6 +113,7 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, operand: Tensor, receipt: Tensor, weight: Weight, panels: Panels, is_inward: bool
     ) -> Tensor:
+        """Map ``[the row's tokens, the column's inputs]`` to ``[the row's tokens, the column's outputs]``."""
         ctx.arguments = receipt, weight, panels, is_inward
         out = panels.ab(operand, weight.value)
         return out if is_inward else panels.products.restore(out)
@@ -124,8 +124,7 @@ class _Project(torch.autograd.Function):
         x = saved_by(receipt)
         grad = grad if is_inward else panels.products.arrange(grad)
         if x is not None:
-            weight.add_gradient(
-                panels.atb(x, grad, panels.workspace.get("gradient", weight.shape, wide(x.dtype)))
-            )
+            buffer = panels.workspace.get("gradient", weight.shape, wide(x.dtype))
+            weight.add_gradient(panels.atb(x, grad, buffer))
         grad_x = panels.abt(grad, weight.value)
         return panels.products.restore(grad_x) if is_inward else grad_x, None, None, None, None, None

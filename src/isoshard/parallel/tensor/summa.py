@@ -1,4 +1,4 @@
-"""The three matrix products on a grid of ranks (SUMMA; van de Geijn and Watts 1997, Xu and You 2021).
+"""SUMMA runs the three matrix products on a grid of ranks (van de Geijn and Watts 1997, Xu and You 2021).
 
 The rank in row r and column c holds block (r, c) of each matrix. One dimension, K, is cut over the rows in
 one matrix and over the columns in another. Its *panels* are the stretches that neither cut divides, and
@@ -36,7 +36,7 @@ class _Panel(NamedTuple):
 
 
 class Panels:
-    """The products for one K, whose sizes are ``by_column`` along a row and ``by_row`` down a column.
+    """These products are for one K, cut into ``by_column`` along a row and ``by_row`` down a column.
 
     They work outside autograd. Matrices that have K carry it as their last dimension, as weights do.
     """
@@ -49,7 +49,7 @@ class Panels:
         self._along_row, self._down_column = _panels(tuple(by_column), tuple(by_row))
 
     def ab(self, a: Tensor, b_t: Tensor) -> Tensor:
-        """``A B``, from the blocks of A and of B transposed."""
+        """Return this rank's block of ``A B``, from the blocks of A and of B transposed."""
         pairs = zip(
             self._spread(a, self._grid.row, self._along_row, "left"),
             self._spread(b_t, self._grid.column, self._down_column, "right"),
@@ -69,13 +69,13 @@ class Panels:
         return a.new_zeros(shape) if total is None else total.to(a.dtype)
 
     def abt(self, a: Tensor, b_t: Tensor) -> Tensor:
-        """``A B.T``, from the blocks of A and of B transposed."""
+        """Return this rank's block of ``A B.T``, from the blocks of A and of B transposed."""
         rights = self._spread(b_t, self._grid.column, self._down_column, "right")
         out = a.new_empty(len(a), self._widths[0])
         return self._collect(partial(self.products.dgrad, a), rights, self._grid.row, self._along_row, out)
 
     def atb(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-        """``A.T B``, transposed. It is summed in the dtype of ``out``."""
+        """Return this rank's block of ``A.T B``, transposed. It is summed in the dtype of ``out``."""
         out = b.new_empty(b.shape[1], self._widths[1]) if out is None else out
         lefts = self._spread(a, self._grid.row, self._along_row, "left")
         return self._collect(
@@ -83,7 +83,7 @@ class Panels:
         )
 
     def _spread(self, block: Tensor, axis: Axis, panels: Sequence[_Panel], name: str) -> Iterator[Tensor]:
-        """Each panel in turn, broadcast by its owner while the one before it is in use."""
+        """Yield each panel in turn. Its owner broadcasts it while the one before it is in use."""
         arriving: Pending | None = None
         for index, (owner, columns) in enumerate(panels):
             panel = block[:, columns]
@@ -132,7 +132,7 @@ class Panels:
 
 @lru_cache(maxsize=256)
 def _panels(*cuts: tuple[int, ...]) -> list[list[_Panel]]:
-    """The same panels, as they lie in each of the two cuts."""
+    """Return the same panels as they lie in each of the two cuts."""
     starts = [list(accumulate(sizes, initial=0)) for sizes in cuts]
     found: list[list[_Panel]] = [[] for _ in cuts]
     for first, stop in pairwise(sorted(set().union(*starts))):
@@ -143,17 +143,17 @@ def _panels(*cuts: tuple[int, ...]) -> list[list[_Panel]]:
 
 
 def ab(a: Tensor, b: Tensor, grid: Grid, *, k: int | None = None) -> Tensor:
-    """This rank's block of ``A @ B``. ``k`` is the number of A's columns."""
+    """Return this rank's block of ``A @ B``. ``k`` is the number of A's columns."""
     return _product("ab", a, b, grid, k)
 
 
 def abt(a: Tensor, b: Tensor, grid: Grid, *, k: int | None = None) -> Tensor:
-    """This rank's block of ``A @ B.T``. ``k`` is the number of B's rows."""
+    """Return this rank's block of ``A @ B.T``. ``k`` is the number of B's rows."""
     return _product("abt", a, b, grid, k)
 
 
 def atb(a: Tensor, b: Tensor, grid: Grid, *, k: int | None = None) -> Tensor:
-    """This rank's block of ``A.T @ B``. ``k`` is the number of A's columns."""
+    """Return this rank's block of ``A.T @ B``. ``k`` is the number of A's columns."""
     return _product("atb", a, b, grid, k)
 
 
@@ -188,6 +188,7 @@ def _product(form: _Form, a: Tensor, b: Tensor, grid: Grid, k: int | None) -> Te
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, form: _Form, panels: Panels) -> Tensor:
+        """``a``, ``b`` and the result are this rank's blocks of three matrices."""
         ctx.form, ctx.panels = form, panels
         ctx.save_for_backward(a, b)
         with torch.autocast(a.device.type, enabled=False):
