@@ -111,7 +111,7 @@ def test_ranks_share_the_head_evenly_when_the_answer_is_at_the_end(on_ranks, tmp
     def targets_through_the_head(mesh, folder):
         from isoshard.parallel.tensor import loss
 
-        with mock.patch.object(loss, "_Chunk", wraps=loss._Chunk) as chunk:
+        with mock.patch.object(loss, "exponentiate_", wraps=loss.exponentiate_) as chunk:
             isoshard.Model(folder, mesh).backward([Document([1] * 400, [-100] * 350 + [1] * 50)])
         return sum(len(call.args[0]) for call in chunk.call_args_list), mesh.context.size
 
