@@ -56,7 +56,7 @@ def test_the_next_panel_sets_off_before_this_one_is_multiplied(on_ranks):
         with (
             mock.patch.object(isoshard.Axis, "broadcast", lambda *a: seen.append("send") or broadcast(*a)),
             mock.patch(
-                "isoshard.kernels.gemm.linear.matmul", lambda a, b, _: seen.append("multiply") or a @ b
+                "isoshard.kernels.gemm.linear.matmul", lambda a, b, *_: seen.append("multiply") or a @ b
             ),
             mock.patch(
                 "isoshard.kernels.gemm.linear.add_matmul_", side_effect=lambda *_: seen.append("multiply")
