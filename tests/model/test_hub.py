@@ -5,6 +5,7 @@ import sys
 from unittest import mock
 
 import pytest
+from huggingface_hub import file_download
 from huggingface_hub.utils import are_progress_bars_disabled
 from oracle import make_model
 from runs import DOCUMENTS, OPTIONS, contents, edit_weight, record, write_documents
@@ -21,6 +22,7 @@ def hub(tmp_path, monkeypatch):
     def download(name, revision, allow_patterns):
         if hub.failures:
             hub.failures -= 1
+            file_download.logger.warning("Trying again...")
             raise ConnectionDroppedError("peer closed connection\nwithout sending the whole body")
         commit = revision or hub.newest
         (cached := tmp_path / "cache" / commit).mkdir(parents=True, exist_ok=True)
@@ -52,12 +54,13 @@ def test_a_run_resumes_and_exports_on_the_commit_that_it_began_with(cli, hub, tm
     assert ModelFolder.open("some/model").commit == SECOND
 
 
-def test_a_dropped_download_is_retried_and_then_told_in_one_line(cli, hub):
+def test_a_dropped_download_is_retried_and_then_told_in_one_line(cli, hub, caplog):
     hub.failures = 2
     assert ModelFolder.open("some/model").stored
     hub.failures = 3
     status, _, stderr = cli("bench", "some/model")
     assert (status, stderr.count("\n"), "peer closed connection" in stderr) == (1, 1, True)
+    assert "Trying again" not in caplog.text
 
 
 def test_only_weights_that_are_not_cached_show_progress(hub, monkeypatch):

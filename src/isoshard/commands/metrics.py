@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -26,7 +27,7 @@ class Metrics:
         self._is_plotted = self._picture.exists()
         self._unwritten: list[Json] = []
         self._last: Json = {}
-        self._size = 0  # The file is right up to this many bytes.
+        self._size = sys.maxsize  # Any bytes past this many are outdated or garbled, and get cut off.
         with self._tolerating(self._path.name):
             found, kept = self._read(), [line for line in self._lines() if line["step"] <= done]
             self._size, contents = len(found), _encode(kept)

@@ -1,9 +1,10 @@
 """Downloading a model's files from the Hugging Face hub."""
 
+import logging
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from isoshard.errors import InputError, RunError
@@ -22,7 +23,8 @@ def download(name: str, commit: str | None, patterns: Sequence[str], shows_progr
 
     for pause in (*_RETRY_SECONDS, 0):
         try:
-            with nullcontext() if shows_progress and sys.stderr.isatty() else disable_progress_bars():
+            has_bars = shows_progress and sys.stderr.isatty()
+            with _quiet_retries(), nullcontext() if has_bars else disable_progress_bars():
                 return Path(snapshot_download(name, revision=commit, allow_patterns=list(patterns)))
         except HFValidationError:
             raise InputError(
@@ -38,3 +40,15 @@ def download(name: str, commit: str | None, patterns: Sequence[str], shows_progr
                 ) from None
         time.sleep(pause)
     raise RunError(f"the download of {name} kept failing ({reason}); run the same command again to go on")
+
+
+@contextmanager
+def _quiet_retries() -> Iterator[None]:
+    """The hub's client has retries of its own, and would log two lines for each."""
+    logger = logging.getLogger("huggingface_hub.file_download")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -46,7 +46,7 @@ class Stored:
         if not (size := math.prod(self.shape) * self.dtype.itemsize):
             return torch.empty(self.shape, dtype=self.dtype)
         with _reading(self.file):
-            data = np.memmap(self.file, np.uint8, "c", self.offset, size)
+            data = np.memmap(str(self.file), np.uint8, "c", self.offset, size)
         aligned = data.copy() if self.offset % self.dtype.itemsize else data
         return torch.from_numpy(aligned).view(self.dtype).view(self.shape)[as_slices(region)]
 
