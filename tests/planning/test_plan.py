@@ -162,3 +162,34 @@ def test_the_defaults_give_way_only_when_memory_is_short(cli, tmp_path):
     assert chosen(10_000) == "--layout dp=1 --micro-tokens 2048"
     # For so small a model, what PyTorch's checkpointing imports outweighs what most and full would save.
     assert chosen(100) == "--layout dp=1 --micro-tokens 512 --recompute selective"
+
+
+@pytest.mark.parametrize(("vocabulary", "interleave"), [(97, 1), (3000, 1), (3000, 2)])
+def test_the_plans_stages_are_the_trainers(on_ranks, cli, tmp_path, vocabulary, interleave):
+    def layers_by_stage(mesh, folder):
+        model = isoshard.Model(folder, mesh, interleave=interleave)
+        return [len(stage.layers) for stage in model.stages]
+
+    shape = SMALL | {"num_hidden_layers": 16, "vocab_size": vocabulary}
+    folder = config_only(tmp_path, model_type="llama", **shape)
+    options = "--devices", 4, "--layout", "pp=4", "--interleave", interleave, "--json"
+    planned = json.loads(cli("plan", tmp_path, *options)[1])["rows"][0]["stage_layers"]
+    assert on_ranks(layers_by_stage, "pp=4", folder) == [planned[rank::4] for rank in range(4)]
+
+
+def test_layers_are_placed_for_the_datas_lengths_and_targets(on_ranks, tmp_path):
+    def layers(mesh, folder, data):
+        return len(isoshard.Model(folder, mesh, data=data).stages[0].layers)
+
+    folder = config_only(
+        tmp_path, model_type="llama", **SMALL | {"num_hidden_layers": 12, "vocab_size": 3000}
+    )
+    found = []
+    for length, targets in ((10, 10), (10, 1), (2000, 2000)):
+        document = isoshard.Document([1] * length, [-100] * (length - targets) + [1] * targets)
+        data = isoshard.load_data(
+            write_documents(tmp_path / f"{length}-{targets}.jsonl", [document]), tmp_path
+        )
+        found.append(on_ranks(layers, "pp=2", folder, data))
+    # The head weighs as much as five layers, but less beside long attention or with few targets.
+    assert found == [[8, 4], [6, 6], [6, 6]]
