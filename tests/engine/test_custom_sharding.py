@@ -44,12 +44,12 @@ def test_every_gradient(on_ranks, layout, micro_tokens):
 def test_only_the_running_layer_and_the_next_are_whole(on_ranks):
     def most_whole(mesh):
         model, counts = custom(mesh), []
+
+        def count(*_):
+            counts.append(sum(bool(bucket.values.untyped_storage().nbytes()) for bucket in model.state.buckets))
+
         for unit in model.stages[0].units():
-            unit.register_forward_hook(
-                lambda *_: counts.append(
-                    sum(bool(x.values.untyped_storage().nbytes()) for x in model.state.buckets)
-                )
-            )
+            unit.register_forward_hook(count)
         model.evaluate(DOCUMENTS)
         return max(counts), len(model.state.buckets)
 

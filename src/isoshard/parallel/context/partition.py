@@ -103,7 +103,7 @@ def _deal_whole(
     documents: list[int], lengths: Mapping[int, int], work: Mapping[int, int], ranks: int
 ) -> dict[int, int] | None:
     """Give each of ``documents`` a rank. Return None if that is too uneven even with all the others cut."""
-    all_tokens, all_work = sum(lengths.values()), sum(work.values())
+    all_tokens, all_work = sum(lengths.values()), sum(work.values()) or 1
     loads = [(0.0, rank, 0.0, 0.0) for rank in range(ranks)]  # The last two are fractions of all.
     owners = {}
     for document in documents:
