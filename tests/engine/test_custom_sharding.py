@@ -46,7 +46,9 @@ def test_only_the_running_layer_and_the_next_are_whole(on_ranks):
         model, counts = custom(mesh), []
 
         def count(*_):
-            counts.append(sum(bool(bucket.values.untyped_storage().nbytes()) for bucket in model.state.buckets))
+            counts.append(
+                sum(bool(bucket.values.untyped_storage().nbytes()) for bucket in model.state.buckets)
+            )
 
         for unit in model.stages[0].units():
             unit.register_forward_hook(count)
