@@ -1,4 +1,4 @@
-"""A new kind of block stands in one file, this one, and trains, verifies and is planned with no other edit."""
+"""A new kind of block stands in this one file, and trains, verifies and is planned with no other edit."""
 
 import json
 from dataclasses import dataclass, replace
