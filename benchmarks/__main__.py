@@ -8,6 +8,7 @@ import json
 import re
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -31,6 +32,9 @@ class Result(NamedTuple):
 
 def race(workload: Workload, options: argparse.Namespace) -> dict[str, Result]:
     """The fastest first. A contender that fails is left out, and says so on standard error."""
+    workload = replace(workload, precision=options.precision or workload.precision)
+    if options.steps:
+        workload = replace(workload, steps=options.steps, warmup=min(workload.warmup, 2))
     contenders = [c for c in workload.contenders if re.search(options.only, c)]
     rates, last = defaultdict(list), {}
     with tempfile.TemporaryDirectory() as folder:
@@ -60,7 +64,7 @@ def train(name: str, options: argparse.Namespace) -> None:
         for contender, (rate, gib, loss, most) in results.items()
     ]
     header = ["", "tokens/s", "x best peer", "of the limit", "GiB a rank", "last loss"]
-    table(f"{name}: {WORKLOADS[name].title}", header, rows)
+    table(f"{name}: {WORKLOADS[name].title}, {options.precision or WORKLOADS[name].precision}", header, rows)
 
 
 def untuned(options: argparse.Namespace) -> None:
@@ -112,6 +116,8 @@ def main() -> None:
     parser.add_argument("--plots", type=Path, default=Path("docs"), help="the folder for plots")
     parser.add_argument("--rounds", type=int, default=2, help="how often each contender takes its turn")
     parser.add_argument("--only", default="", help="a regular expression that picks contenders")
+    parser.add_argument("--precision", help="in place of each workload's own")
+    parser.add_argument("--steps", type=int, help="the steps to time, in place of each workload's own")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(everything):
         parser.error(f"{', '.join(unknown)} is not among {', '.join(everything)}")

@@ -122,28 +122,28 @@ def _untuned(settings: dict, documents: int, length: int, **more) -> Workload:
 
 _SHORT, _LONG = partial(random_job, SMALL_LLAMA, 2, 512), partial(random_job, SMALL_LLAMA, 1, 8192)
 WORKLOADS = {
-    "A": Workload("small Llama, 2 x 512 tokens, fp32", _SHORT, PEERS, 8, precision="fp32"),
-    "B": Workload("small Llama, 2 x 512 tokens, bf16", _SHORT, PEERS, 20),
-    "C": Workload("SmolLM2-135M-Instruct, 8 chats a step, bf16", _chat_job, CHAT_PEERS, 6),
+    "A": Workload("small Llama, 2 x 512 tokens", _SHORT, PEERS, 8, precision="fp32"),
+    "B": Workload("small Llama, 2 x 512 tokens", _SHORT, PEERS, 20),
+    "C": Workload("SmolLM2-135M-Instruct, 8 chats a step", _chat_job, CHAT_PEERS, 6),
     "D": Workload(
-        "small Llama, 1 x 8,192 tokens, bf16", _LONG, LONG_PEERS, 3, 1, layouts=("cp=2", "ulysses=2", "tp=2")
+        "small Llama, 1 x 8,192 tokens", _LONG, LONG_PEERS, 3, 1, layouts=("cp=2", "ulysses=2", "tp=2")
     ),
     "MoE": Workload(
-        "small mixture of experts, 4 x 512 tokens, bf16",
+        "small mixture of experts, 4 x 512 tokens",
         partial(random_job, SMALL_MIXTURE, 4, 512),
         MIXTURE_PEERS,
         8,
         layouts=("ep=2", "dp=2", "tp=2"),
     ),
     "FSDP": Workload(
-        "small Llama, 16 x 512 tokens, bf16",
+        "small Llama, 16 x 512 tokens",
         partial(random_job, SMALL_LLAMA, 16, 512),
         ("FSDP2",),
         3,
         1,
         layouts=("fsdp=2",),
     ),
-    "BERT": Workload("bert-base, 8 x 256 tokens, dropout on, bf16", _bert_job, BERT_PEERS, 4, 2),
+    "BERT": Workload("bert-base, 8 x 256 tokens, dropout on", _bert_job, BERT_PEERS, 4, 2),
 }
 
 # Shapes and lengths that no constant was chosen for.

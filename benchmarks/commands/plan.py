@@ -30,7 +30,7 @@ def compare(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, step, layouts in STEPS:
             (Path(folder) / "config.json").write_text(json.dumps(MODELS[name]))
-            common = [folder, *step.split(), "--precision", "bf16"]
+            common = [folder, *step.split(), "--precision", options.precision or "bf16"]
             planning = ["plan", *common, "--devices", str(Layout.parse(layouts[0]).ranks)]
             choice = _isoshard(*planning)["rows"][0]["layout"]
             measured = {
