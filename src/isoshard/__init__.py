@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from isoshard import collectives
     from isoshard.commands.verdict import Verdict, verify
     from isoshard.data.cache import load_data
-    from isoshard.data.documents import Dataset, Document
+    from isoshard.data.documents import Dataset, Document, Row
     from isoshard.engine.checkpoint.checkpoints import Checkpoints
     from isoshard.engine.custom import CustomModel
     from isoshard.engine.model import Model
@@ -37,6 +37,7 @@ __all__ = [
     "Mesh",
     "Model",
     "Optimizer",
+    "Row",
     "RunError",
     "Verdict",
     "balance",
@@ -61,6 +62,7 @@ _HOMES = {
     "Mesh": "mesh.mesh",
     "Model": "engine.model",
     "Optimizer": "engine.optim.optimizer",
+    "Row": "data.documents",
     "Verdict": "commands.verdict",
     "balance": "parallel.balancing.balance",
     "load_data": "commands.load_data",

@@ -26,10 +26,12 @@ def model(original, tmp_path):
 def load(model):
     """``load(*rows, template=...)`` gives the rows' data set, and each reply's prompt and targets as text."""
 
-    def run(*rows, template=CALLS, seq_len=None, **options):
+    def run(*rows, template=CALLS, seq_len=None, objective="auto", label_names=(), **options):
         tokenizer = add_tokenizer(model, template, **options)
         edit_config(model, vocab_size=len(tokenizer), max_position_embeddings=100_000)
-        data = load_data(write_rows(model, *rows), model, seq_len=seq_len)
+        data = load_data(
+            write_rows(model, *rows), model, seq_len=seq_len, objective=objective, label_names=label_names
+        )
         return data, prompts_and_targets(data, tokenizer)
 
     return run

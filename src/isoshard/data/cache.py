@@ -25,7 +25,7 @@ from isoshard.files import commit, writing
 from isoshard.model.hf.folder import ModelFolder
 
 DEFAULT_PIECE = 2048
-_FORMAT = 6  # Raise it when the same files would give other tokens or targets.
+_FORMAT = 7  # Raise it when the same files would give other tokens or targets.
 _TOTALS_FILE = "totals.json"
 
 Source = str | os.PathLike[str]
@@ -66,29 +66,25 @@ def prepare(
     paths, skipped = find_files(paths, split)
     root = cache_root()
     root.mkdir(mode=0o700, parents=True, exist_ok=True)  # the tokens are the user's text
-    folder = root / _key(paths, model, seq_len)
+    label_names = tuple(label_names or _head_labels(model)) if objective == "classify" else ()
+    folder = root / _key(paths, model, seq_len, objective, label_names)
     with FileLock(folder.with_suffix(".lock")):
         if (totals := _sound_totals(folder)) is None:
             partial = folder.with_suffix(".partial")
             partial.mkdir(mode=0o700, exist_ok=True)
             try:
                 with writing(folder):
-                    totals = write_dataset(partial, paths, _facts(model), seq_len, piece)
+                    totals = write_dataset(
+                        partial, paths, _facts(model), seq_len, piece, objective, label_names
+                    )
                     checked = totals | {"checksum": _checksum(partial, totals)}
                     (partial / _TOTALS_FILE).write_text(json.dumps(checked))
                     commit(partial, folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-    totals["end_tokens"] = tuple(totals["end_tokens"])
-    return Dataset(
-        folder,
-        **totals,
-        objective="sft" if objective == "auto" else objective,
-        label_names=tuple(label_names),
-        seq_len=seq_len,
-        files=paths,
-        skipped_files=skipped,
-    )
+    for name in ("end_tokens", "first_dropped", "label_names"):
+        totals[name] = tuple(totals[name])
+    return Dataset(folder, **totals, seq_len=seq_len, files=paths, skipped_files=skipped)
 
 
 def template_end_tokens(model: ModelFolder) -> list[int]:
@@ -126,7 +122,11 @@ def _facts(model: ModelFolder) -> ModelFacts:
     )
 
 
-def _key(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> str:
+def _head_labels(model: ModelFolder) -> tuple[str, ...]:
+    return ()
+
+
+def _key(paths: Sequence[Path], model: ModelFolder, *settings: object) -> str:
     data = [(file_kind(path), _digest(path)) for path in paths]
     tokenizer = [(file.name, _digest(file)) for file in model.description_files()]
     key = (
@@ -136,7 +136,7 @@ def _key(paths: Sequence[Path], model: ModelFolder, seq_len: int | None) -> str:
         data,
         tokenizer,
         model.chat_templates,
-        seq_len,
+        settings,
     )
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 

@@ -14,6 +14,11 @@ from isoshard.errors import InputError
 IGNORED = -100
 
 Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+# A document of a pair, a group or a labelled row has its completion's index and its reward, margin or class.
+# It also has the place at which its sampler's log-probabilities start, or -1.
+RATING = np.dtype([("completion", "<i8"), ("rating", "<f8"), ("logprobs_start", "<i8")])
 
 
 class Place(NamedTuple):
@@ -87,7 +92,7 @@ class Row:
     documents: list[Document]
     completion_of: list[int]
     rewards: tuple[float, ...] = ()
-    sampler_logprobs: list[NDArray[np.float64]] | None = None
+    sampler_logprobs: list[Floats] | None = None
     margin: float = 0.0  # A reward model must score the chosen completion higher by this much.
     label: int | None = None  # This is an index into the data set's ``label_names``.
 
@@ -96,15 +101,18 @@ class Row:
 class Dataset(Sequence[Document]):
     """A data set maps its documents from ``folder``. ``truncated`` rows lost their end to ``seq_len``.
 
-    For a masked language model, ``targets`` counts all the tokens of a text that can be masked.
+    For a masked language model, ``targets`` counts all the tokens of a text that can be masked. Under
+    "reward" and "classify" it counts the documents, since each gets one score.
     """
 
     folder: Path
     tokens: int
     targets: int
     truncated: int
-    split_rows: int  # the rows that gave several documents
-    digest: str  # of the documents themselves
+    split_rows: int  # the rows in which one text or chat gave several documents
+    dropped: int  # the pairs and groups that ``seq_len`` left nothing to compare
+    first_dropped: tuple[int, ...]  # the first such row's file, number and line
+    digest: str  # of the documents themselves, and of any rewards, margins and labels
     end_tokens: tuple[int, ...]  # the ids that end the learnt replies of chats
     objective: str  # the one that was asked for, or what "auto" came to
     label_names: tuple[str, ...]  # the classes of "classify", in the order of the head's outputs
@@ -117,7 +125,9 @@ class Dataset(Sequence[Document]):
     ENDS_FILE = "ends.bin"  # little-endian int64: the token at which each document ends
     ROW_ENDS_FILE = "row_ends.bin"  # little-endian int64: the document at which each row ends
     PLACES_FILE = "places.bin"  # little-endian int64 triples: each row's file, number and line
-    FILES = (TOKENS_FILE, ENDS_FILE, ROW_ENDS_FILE, PLACES_FILE)
+    RATINGS_FILE = "ratings.bin"  # a RATING for each document, or nothing if the rows are plain
+    LOGPROBS_FILE = "logprobs.bin"  # little-endian float64: the sampler's log-probabilities
+    FILES = (TOKENS_FILE, ENDS_FILE, ROW_ENDS_FILE, PLACES_FILE, RATINGS_FILE, LOGPROBS_FILE)
 
     @cached_property
     def _row_ends(self) -> Integers:
@@ -130,6 +140,10 @@ class Dataset(Sequence[Document]):
     @cached_property
     def _pairs(self) -> NDArray[np.int32]:
         return np.memmap(self.folder / self.TOKENS_FILE, dtype="<i4", mode="r", shape=(self.tokens, 2))
+
+    @cached_property
+    def _ratings(self) -> NDArray[np.void]:
+        return np.memmap(self.folder / self.RATINGS_FILE, dtype=RATING, mode="r")
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -158,15 +172,31 @@ class Dataset(Sequence[Document]):
 
     def row(self, number: int) -> Row:
         number = range(self.row_count)[number]
-        documents = self[self._row_ends[number - 1] if number else 0 : self._row_ends[number]]
-        return Row(number, documents, [0] * len(documents))
+        span = slice(self._row_ends[number - 1] if number else 0, self._row_ends[number])
+        documents = self[span]
+        if self.objective in ("sft", "distill"):
+            return Row(number, documents, [0] * len(documents))
+        completion_of, ratings, starts = map(list, zip(*self._ratings[span].tolist(), strict=True))
+        if self.objective == "classify":
+            return Row(number, documents, completion_of, label=int(ratings[0]))
+        if self.objective != "grpo":
+            return Row(number, documents, completion_of, margin=ratings[0])
+        rewards = tuple(dict(zip(completion_of, ratings, strict=True)).values())
+        logprobs = None if starts[0] < 0 else self._sampler_logprobs(starts[0], documents)
+        return Row(number, documents, completion_of, rewards, logprobs)
+
+    def _sampler_logprobs(self, start: int, documents: list[Document]) -> list[Floats]:
+        ends = np.cumsum([document.targets for document in documents])
+        values = np.fromfile(self.folder / self.LOGPROBS_FILE, "<f8", ends[-1], offset=8 * start)
+        return np.split(values, ends[:-1])
 
     def place(self, index: int) -> str:
         """Return the file and the line of the row that document ``index`` came from."""
         places = np.memmap(self.folder / self.PLACES_FILE, dtype="<i8", mode="r").reshape(-1, 3)
-        file, row, line = places[
-            np.searchsorted(self._row_ends, range(len(self))[index], side="right")
-        ].tolist()
+        row = np.searchsorted(self._row_ends, range(len(self))[index], side="right")
+        return self._place(*places[row].tolist())
+
+    def _place(self, file: int, row: int, line: int) -> str:
         return str(Place(self.files[file], row, line))
 
     def notes(self) -> list[str]:
@@ -177,6 +207,11 @@ class Dataset(Sequence[Document]):
             notes.append(f"{len(skipped):,} files of other splits were skipped: {names}")
         if self.truncated:
             notes.append(f"{self.truncated:,} rows lost their end to --seq-len {self.seq_len}")
+        if self.dropped:
+            notes.append(
+                f"{self.dropped:,} rows were dropped, since --seq-len {self.seq_len} leaves them nothing to "
+                f"compare; the first is {self._place(*self.first_dropped)}"
+            )
         if self.split_rows:
             notes.append(
                 f"{self.split_rows:,} rows became several documents, "

@@ -73,6 +73,18 @@ def to_chat(fields: Fields, kind: str) -> Chat:
     return Chat(messages, learnt, _template_arguments(fields))
 
 
+def to_messages(value: Any, name: str, role: str) -> list[Message]:
+    """Return the messages of a field that holds several, or one, or only a text that ``role`` says."""
+    if isinstance(value, list | dict):
+        turns = _objects([value] if isinstance(value, dict) else value, name, "role and content")
+    else:
+        turns = [{"role": role, "content": string(value, name)}]
+    try:
+        return [_message(present(turn), number) for number, turn in enumerate(turns, start=1)]
+    except InputError as error:
+        raise InputError(f"in {name}, {error}") from None
+
+
 def _template_arguments(fields: Fields) -> Fields:
     arguments = decoded(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs") or {}
     if not isinstance(arguments, dict):

@@ -1,4 +1,4 @@
-"""Which kind a row is. A field that would change what is learnt is used, or refused by name."""
+"""Which of a row's fields holds what it teaches. One that would change that is used, or refused by name."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,24 @@ from isoshard.errors import InputError
 KINDS = "text, messages, prompt and completion, instruction and output, or input_ids"
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask")
+CHAT_SETTINGS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+ALPACA_PROMPT = ("instruction", "input", "context", "history")
+OTHER_PROMPTS = ("prompt", "question", "query", "instruction", "input", "context")
+PAIR_FIELDS = ("chosen", "rejected", "chosen_ids", "rejected_ids")
+GROUP_FIELDS = ("completions", "completion_ids")
 
-_ALPACA = ("instruction", "input", "context", "output", "response", "history")
+_ALPACA = (*ALPACA_PROMPT, "output", "response")
 _TEXTS = ("text", "prompt", "system", "instruction", "input", "output", "response")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_VERDICTS, _PAIR = ("label", "kto_tag"), ("chosen", "rejected")
+_VERDICTS = ("label", "kto_tag")
 _WEIGHTS = ("weight", "loss_weight", "sample_weight")
 
 # A table's other columns are never read.
 FIELDS = frozenset(
     (
-        *(*CHAT_FIELDS, *TOKEN_MASKS, *_ALPACA, *_TEXTS, *_MEDIA, *_VERDICTS, *_PAIR, *_WEIGHTS),
-        *("completion", "tools", "functions", "documents", "chat_template_kwargs"),
+        *(*CHAT_FIELDS, *TOKEN_MASKS, *_ALPACA, *_TEXTS, *_MEDIA, *_VERDICTS, *_WEIGHTS),
+        *(*CHAT_SETTINGS, *OTHER_PROMPTS, *PAIR_FIELDS, *GROUP_FIELDS),
+        *("completion", "prompt_ids", "margin", "rewards", "logprobs", "text_pair"),
         *("input_ids", "labels", "attention_mask", "token_type_ids", "position_ids", "seq_lengths"),
     )
 )
@@ -34,8 +40,15 @@ def kind_of(fields: Fields) -> str:
         if fields.get(name) in (False, "false", "False"):  # A 0 counts too, as it does for TRL.
             raise InputError(
                 f'the row has "{name}": false, which marks a reply to avoid, but it would be learnt; '
-                f"keep only the rows whose {name} is true, or remove the field if it means something else"
+                f"keep only the rows whose {name} is true, pass --objective classify to learn the labels, "
+                "or remove the field if it means something else"
             )
+    require_only_text(fields)
+    return kind
+
+
+def require_only_text(fields: Fields) -> None:
+    """Refuse a row that has a weight, images, audio or video."""
     for name in _WEIGHTS:
         if isinstance(fields.get(name), int | float) and fields[name] != 1:
             raise InputError(
@@ -46,7 +59,6 @@ def kind_of(fields: Fields) -> str:
         raise InputError(
             f"the row has {name}, but only text can be learnt; remove the field if the text stands alone"
         )
-    return kind
 
 
 def _text_kind(fields: Fields) -> str:
@@ -57,19 +69,24 @@ def _text_kind(fields: Fields) -> str:
         kinds = ["instruction", *(kind for kind in kinds if kind != "text")]
     if len(kinds) > 1:
         raise InputError(f"the row has both {kinds[0]} and {kinds[1]}; keep the one to train on")
-    if kinds in ([], ["instruction"]) and not fields.keys() & {"output", "response"}:
-        require_no_pair(fields)
     if not kinds:
         raise InputError(f"a row needs {KINDS}, but this one has {list(fields)!r:.200}")
     return kinds[0]
 
 
-def require_no_pair(fields: Fields) -> None:
-    if all(name in fields for name in _PAIR):
+def labelled_field(fields: Fields) -> str:
+    """Return the field that holds what a row's label is about."""
+    if "text_pair" in fields:
+        raise InputError("the row has text_pair, but a second segment is not implemented; join it to text")
+    require_only_text(fields)
+    names = [name for name in ("input_ids", *CHAT_FIELDS, "text") if name in fields]
+    if not names:
         raise InputError(
-            "the row has chosen and rejected, but preference pairs cannot be learnt; "
-            "make the chosen one its completion or its last message"
+            f"a row needs text, messages or input_ids, and a label, but this one has {list(fields)!r:.200}"
         )
+    if len(names) > 1 and names[0] != "input_ids":
+        raise InputError(f"the row has both {names[0]} and {names[1]}; keep the one to train on")
+    return names[0]
 
 
 def require_nothing_unused(fields: Fields, kind: str, texts: Sequence[str], is_chat: bool) -> None:
