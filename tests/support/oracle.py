@@ -7,7 +7,12 @@ from itertools import cycle, islice
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+)
 
 from isoshard import Document
 from isoshard.model.hf.folder import ModelFolder
@@ -54,9 +59,14 @@ DROPOUT_KEYS = {
 }
 
 
-def make_model(folder, family="llama", dtype=torch.float64, save=None, dropout=0.0, **settings):
-    """Weights are large enough to matter, and norms and biases are random too."""
+def make_model(folder, family="llama", dtype=torch.float64, save=None, dropout=0.0, labels=0, **settings):
+    """Weights are large enough to matter, and norms and biases are random too.
+
+    With ``labels`` the model has a scoring head.
+    """
     settings = SHAPE | FAMILIES[family] | settings
+    if labels:  # Saving puts the class's whole name there.
+        settings |= {"num_labels": labels, "architectures": ["ForSequenceClassification"]}
     for index, key in enumerate(DROPOUT_KEYS.get(family, ["attention_dropout"])):
         settings[key] = dropout / (index + 1)  # all different, so that a mix-up shows
     if family in DROPOUT_KEYS:
@@ -77,6 +87,8 @@ def make_model(folder, family="llama", dtype=torch.float64, save=None, dropout=0
 
 
 def _model_class(config):
+    if "ForSequenceClassification" in str(config.architectures):
+        return AutoModelForSequenceClassification
     return AutoModelForMaskedLM if config.model_type == "bert" else AutoModelForCausalLM
 
 
@@ -142,12 +154,20 @@ def reference_loss(model, documents):
     return total / targets
 
 
+def reference_scores(model, documents):
+    with AtLeast(model.dtype):
+        return [model(torch.tensor(document.ids)[None]).logits[0] for document in documents]
+
+
 def reference_step(folder, documents, dtype=torch.float64):
     return step_of(load_reference(folder, dtype), documents)
 
 
 def step_of(model, documents):
-    loss = reference_loss(model, documents)
+    return step_with_loss(model, reference_loss(model, documents))
+
+
+def step_with_loss(model, loss):
     loss.backward()
     gradients = as_stored(model, {name: p.grad for name, p in model.named_parameters() if p.grad is not None})
     return loss.item(), torch.cat([g.flatten() for g in gradients.values()]).double().norm().item(), gradients

@@ -21,10 +21,10 @@ needs_allocator_counts = pytest.mark.skipif(
 )
 
 
-def step(mesh, folder, documents, precision="fp64", dropout=True, **options):
+def step(mesh, folder, documents, precision="fp64", dropout=True, loss=None, **options):
     """The loss, the gradient norm and every gradient."""
     model = isoshard.Model(folder, mesh, precision=precision, **options)
-    loss = model.backward(documents, dropout=dropout)
+    loss = model.backward(documents, loss, dropout=dropout)
     gradients = dict(model.gradients())
     return loss, isoshard.Optimizer(model, lr=0).step(), gradients
 
@@ -125,3 +125,27 @@ def counting(*methods, only=lambda x: True):
 
     with mock.patch.multiple(isoshard.Axis, **{n: counted(n, getattr(isoshard.Axis, n)) for n in methods}):
         yield calls
+
+
+def score_loss(number, scores):
+    """Every score of a group bears on every other's gradient."""
+    flat = torch.cat(scores)
+    return flat.logsumexp(0) - flat[number % len(flat)] * (number + 1)
+
+
+def scored(mesh, source, out, groups, **options):
+    """Take a step, export the model, and return its scores and its next step."""
+    model = isoshard.Model(source, mesh, precision="fp64", **options)
+    optimizer = isoshard.Optimizer(model, lr=0.3, kind="sgd")
+    with isoshard.Checkpoints(out / "run" / "checkpoints", optimizer) as checkpoints:
+        model.backward(groups, score_loss)
+        optimizer.step()
+        checkpoints.save({})
+    model.export(out / "model")
+    if model.lora:
+        model.export_adapter(out / "adapter")
+    scores = model.scores([document for group in groups for document in group])
+    value, gradients = model.backward(groups, score_loss), dict(model.gradients())
+    assert model.evaluate(groups, score_loss) == pytest.approx(value, rel=1e-12)
+    assert model.targets == len(scores)
+    return scores, (value, optimizer.step(), gradients)

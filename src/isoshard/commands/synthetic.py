@@ -30,7 +30,7 @@ def random_documents(arch: Architecture, count: int, length: int, seed: int) -> 
 def layers_alone(arch: Architecture) -> Architecture:
     """Return the model with an embedding and a head that have no weights and cost next to nothing."""
     return replace(
-        arch, embedding=_NoEmbedding(words=arch.embedding.words), head=_NoHead(words=arch.head.words)
+        arch, embedding=_NoEmbedding(words=arch.embedding.words), head=_NoHead(words=arch.embedding.words)
     )
 
 

@@ -84,22 +84,23 @@ def to_tokens(groups: Groups, step: Step, traits: Traits, parallelism: Paralleli
 
 
 class _Predictions(NamedTuple):
-    """This rank has the ``logits`` of the targets at ``places`` among all those of the ``groups``."""
+    """This rank has the ``logits``, or the scores, of those of the ``groups``' targets at ``places``."""
 
-    logits: Logits
+    logits: Logits | Tensor
     groups: Groups
     places: Integers
     context: Axis
 
     def cross_entropy(self, scale: float) -> Tensor:
+        assert not isinstance(self.logits, Tensor)
         return self.logits.summed_loss(scale)
 
     def sum_over_groups(self, loss: GroupLoss) -> Tensor:
-        own = self.logits.logprobs()
+        own = self.logits if isinstance(self.logits, Tensor) else self.logits.logprobs()
         sizes = [example.targets for group in self.groups.values() for example in group]
-        spread = own.new_zeros(sum(sizes)).index_copy(0, upload(self.places, own.device), own)
+        spread = own.new_zeros(sum(sizes), *own.shape[1:]).index_copy(0, upload(self.places, own.device), own)
         whole = collectives.all_reduce(spread, self.context)
-        by_document = iter(whole.split(sizes) if sizes else ())
+        by_document = map(torch.flatten, whole.split(sizes) if sizes else ())
         total = whole[:0].sum()  # Backward must reach the head on every rank, whatever the losses depend on.
         for number, group in self.groups.items():
             total = total + torch.as_tensor(loss(number, list(islice(by_document, len(group))))).reshape(())

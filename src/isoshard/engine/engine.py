@@ -64,7 +64,7 @@ class Engine:
         self, batch: Batch, loss: GroupLoss | None = None, *, dropout: bool = True
     ) -> Callable[[], float | None]:
         """Do ``backward`` without waiting for the device. Calling the result waits, and gives the loss."""
-        groups, key = _as_groups(batch, loss), key_of(self.options.seed, self.step) if dropout else None
+        groups, key = self._groups(batch, loss), key_of(self.options.seed, self.step) if dropout else None
         micro_batches = self._micro_batches(self._examples(groups, key), loss, key)
         self.step, self.aux_loss, self.expert_tokens = self.step + 1, None, None
         self.end_tokens.update(*(document.end_tokens for group in groups for document in group))
@@ -86,19 +86,31 @@ class Engine:
 
     def evaluate(self, batch: Batch, loss: GroupLoss | None = None) -> float | None:
         """Return the loss that ``backward`` would, but without dropout and without a gradient."""
-        total = self._forward(self._examples(_as_groups(batch, loss), None), loss)
+        total = self._forward(self._examples(self._groups(batch, loss), None), loss)
         return total.item() if self.targets else None
 
     def logprobs(self, documents: Sequence[Document]) -> list[Tensor]:
         """Return the log-probabilities of each document's targets, without dropout and without a gradient."""
-        groups, mesh = self._examples(_as_groups(documents, None), None), self.mesh
-        sizes = [example.targets for (example,) in groups.values()]
-        starts = list(accumulate(sizes, initial=0))
-        found = torch.zeros(self.targets, dtype=wide(self.parallelism.dtype), device=mesh.device)
+        if self.traits.labels:
+            raise InputError("the model has a scoring head, so it has no log-probabilities; call scores()")
+        return self._outputs(documents)
 
-        def keep(number: int, logprobs: list[Tensor]) -> Tensor:
+    def scores(self, documents: Sequence[Document]) -> list[Tensor]:
+        """Return each document's ``[labels]`` scores, without dropout and without a gradient."""
+        if not self.traits.labels:
+            raise InputError("the model has no scoring head; give it labels=, or call logprobs()")
+        return self._outputs(documents)
+
+    def _outputs(self, documents: Sequence[Document]) -> list[Tensor]:
+        """Return what a group's loss would be given for each document."""
+        groups, mesh = self._examples([[document] for document in documents], None), self.mesh
+        sizes = [self.traits.labels or example.targets for (example,) in groups.values()]
+        starts = list(accumulate(sizes, initial=0))
+        found = torch.zeros(sum(sizes), dtype=wide(self.parallelism.dtype), device=mesh.device)
+
+        def keep(number: int, outputs: list[Tensor]) -> Tensor:
             if mesh.tp.rank == mesh.context.rank == 0:  # The others have the same ones.
-                found[starts[number] : starts[number + 1]] = logprobs[0]
+                found[starts[number] : starts[number + 1]] = outputs[0]
             return found.new_zeros(())
 
         self._forward(groups, keep)
@@ -108,6 +120,14 @@ class Engine:
     def _forward(self, groups: Groups, loss: GroupLoss | None) -> Tensor:
         with exact_sums():
             return self._total(self._pipeline.evaluate(self._micro_batches(groups, loss, None)))
+
+    def _groups(self, batch: Batch, loss: GroupLoss | None) -> list[Sequence[Document]]:
+        groups = [[item] if isinstance(item, Document) else item for item in batch]
+        if loss is None and self.traits.labels:
+            raise InputError("a model with a scoring head has no loss of its own; give loss=")
+        if loss is None and any(len(group) != 1 for group in groups):
+            raise InputError("groups of documents need a loss; give loss=, or a flat list of documents")
+        return groups
 
     def _examples(self, groups: Sequence[Sequence[Document]], step_key: int | None) -> Groups:
         numbers = count()
@@ -162,10 +182,3 @@ class Engine:
             for prefix, tally in tokens.tallies.items():
                 rows[prefix][: len(tally)] += tally
         return self.mesh.world.sum(table).wait()
-
-
-def _as_groups(batch: Batch, loss: GroupLoss | None) -> list[Sequence[Document]]:
-    groups = [[item] if isinstance(item, Document) else item for item in batch]
-    if loss is None and any(len(group) != 1 for group in groups):
-        raise InputError("groups of documents need a loss; give loss=, or a flat list of documents")
-    return groups

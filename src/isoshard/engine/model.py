@@ -42,6 +42,7 @@ class Model(Engine):
 
     Given the ``data`` that it will train on, it places a pipeline's layers for that. Under LoRA it
     also trains the rows of any end token that it has never learnt: the data's, or else its template's.
+    With ``labels``, a number or names, it has a scoring head in place of the language model's.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Model(Engine):
         *,
         data: Dataset | DataSummary | None = None,
         chat_template: str | PathLike[str] | None = None,
+        labels: int | Sequence[str] | None = None,
         **options: Any,
     ) -> None:
         given = resolved(ModelOptions(**options), mesh)
@@ -58,6 +60,11 @@ class Model(Engine):
             source if isinstance(source, ModelFolder) else ModelFolder.open(source, given.init == "stored")
         )
         self.folder = self.folder.with_chat_template(chat_template)
+        if isinstance(labels, int):
+            known = self.folder.label_names
+            labels = known if known and len(known) == labels else [f"LABEL_{n}" for n in range(labels)]
+        if labels is not None:
+            self.folder = self.folder.with_scoring_head(labels)
         arch = self.folder.architecture
         require_layout(mesh.layout, arch, given.interleave)
         if isinstance(data, Dataset):
@@ -68,7 +75,8 @@ class Model(Engine):
             trained_tokens = unlearnt(
                 self.folder, data.end_tokens if data else template_end_tokens(self.folder)
             )
-        parallelism = Parallelism(mesh, given, arch.hidden, mesh.job.gather_objects(trained_tokens)[0])
+        trained_tokens = mesh.job.gather_objects(trained_tokens)[0]
+        parallelism = Parallelism(mesh, given, arch.hidden, trained_tokens, arch.head_modules)
         self.placement = stage_layers(arch, summary, mesh.pp.size, given.interleave)
         stages = [BlockStage(arch, parallelism, x) for x in self.placement[mesh.pp.rank :: mesh.pp.size]]
         self._start(stages, arch.traits, parallelism, given, self.folder, self.folder.mask_tokens)
@@ -102,7 +110,7 @@ class Model(Engine):
         return ((name, self.whole.tensor(name)) for name in self.whole.names())
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the gradients that ``backward`` took as ``weights`` does, or under LoRA the adapters'."""
+        """Yield the gradients that ``backward`` took as ``weights`` does. Frozen weights have none."""
         if not self.state.has_gradient:
             raise RunError("there are no gradients: they last from backward() until the optimizer's step")
         names = (name for name in self.state.shapes if name not in self.state.frozen)

@@ -1,5 +1,6 @@
 """A model as a list of blocks, and the stages that a pipeline cuts it into."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from isoshard.model.blocks.block import Footprint
 from isoshard.model.blocks.embedding import Embedding
 from isoshard.model.blocks.head import Head
 from isoshard.model.blocks.layer import Layer
+from isoshard.model.blocks.scoring import ScoringHead
 from isoshard.model.network import Cost, Stage, Traits
 from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.sizes import Sizes
@@ -29,6 +31,8 @@ class Names:
     transposed: str = ""  # These matrices are stored as [inputs, outputs].
     derived: str = r".*\.rotary_emb\.inv_freq"  # Old versions of Transformers stored these constants.
     spare: str = ""  # The loss does not use these weights, and an export carries them over as they are.
+    dropped: str = ""  # Neither the model nor its export has these weights.
+    new: str = ""  # If the files lack these weights, they start from random values.
     old_endings: tuple[tuple[str, str], ...] = ()  # Each is paired with its current form.
 
 
@@ -37,7 +41,8 @@ class Architecture:
     hidden: int
     embedding: Embedding
     layers: tuple[Layer, ...]
-    head: Head
+    head: Head | ScoringHead
+    scoring_head: ScoringHead | None = None  # A family states it unless it is a decoder's usual one.
     max_positions: int
     causal: bool = True  # Otherwise it is a masked language model.
     init_std: float = 0.02
@@ -51,6 +56,28 @@ class Architecture:
     @property
     def token_types(self) -> int:
         return self.embedding.token_types[1] if self.embedding.token_types else 0
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return self.head.label_names if isinstance(self.head, ScoringHead) else ()
+
+    @property
+    def head_modules(self) -> tuple[str, ...]:
+        """Name a scoring head's modules that a language model may lack. LoRA trains them in full."""
+        if not isinstance(head := self.head, ScoringHead):
+            return ()
+        return (*(name for name, _ in (head.pooler.outputs if head.pooler else ())), head.name)
+
+    def with_scoring_head(self, label_names: tuple[str, ...], padding_id: int | None) -> "Architecture":
+        """Return the model with a scoring head in place of its language-model head."""
+        head = self.scoring_head or ScoringHead(norm=self.head.norm)
+        return replace(
+            self,
+            embedding=replace(self.embedding, words=replace(self.embedding.words, is_tied=False)),
+            head=replace(head, label_names=label_names, padding_id=padding_id),
+            # The top module of the language-model head goes, with all that is under it.
+            names=replace(self.names, spare="", dropped=re.escape(self.names.head.split(".")[0]) + r"\..*"),
+        )
 
     @cached_property
     def kinds(self) -> list[int]:
@@ -72,7 +99,7 @@ class Architecture:
     @cached_property
     def parameters(self) -> int:
         counted = sum(x.weights.distinct + x.expert_weights.distinct for x in self.on_one_device)
-        return round(counted) - self.vocabulary * self.hidden * self.head.words.is_tied
+        return round(counted) - self.vocabulary * self.hidden * self.embedding.words.is_tied
 
     @cached_property
     def traits(self) -> Traits:
@@ -81,6 +108,9 @@ class Architecture:
             vocabulary=self.vocabulary,
             causal=self.causal,
             cost=Cost.of(layers, head),
+            labels=len(self.label_names),
+            padding_id=self.head.padding_id if isinstance(self.head, ScoringHead) else None,
+            moves_targets=not self.label_names,
             learnt_positions=self.embedding.positions[1] if self.embedding.positions else None,
             routers={self.prefix(index): routing for index, x in enumerate(layers) for routing in x.routers},
             heads=min((count for x in layers for count in x.heads), default=None),

@@ -18,7 +18,7 @@ def initial_values(
     """Fill ``out`` with a ``region`` of the tensor ``name``, whose whole has ``shape``."""
     if row := row_of(name):
         name, region = row[0], (range(row[1], row[1] + 1), region[1])
-    if model.stored is not None and not is_adapter(name):
+    if not (model.is_random(name) or is_adapter(name)):
         return out.copy_(model.read(name, region))
     if fill in ("ones", "zeros"):
         return out.fill_(fill == "ones")

@@ -45,6 +45,8 @@ class Traits:
     vocabulary: int
     causal: bool
     cost: Cost
+    labels: int = 0  # A scoring head gives each document this many scores. A language model has none.
+    padding_id: int | None = None  # A causal model is scored at the last token that is not this one.
     learnt_positions: int | None = None
     heads: int | None = None  # No attention has fewer query heads.
     moves_targets: bool = True  # Then its head evens out the targets' rows over the context ranks.
@@ -59,7 +61,7 @@ class Stage(nn.Module):
     """A stage is a rank's consecutive part of a network. Without ``pp`` it is all of it.
 
     ``forward(x, tokens)`` takes ``[tokens, hidden]``, or None in the first stage. It returns the same, or in
-    the last stage what ``tokens.loss`` makes of the targets' logits.
+    the last stage what ``tokens.loss`` makes of the targets' logits, or of the documents' scores.
     """
 
     is_sequential = True  # Then each of its units runs once in a pass.

@@ -1,4 +1,4 @@
-"""What a model is to predict: each next token, or the tokens that were masked."""
+"""What a model is to predict: each next token, the tokens that were masked, or a document's scores."""
 
 import zlib
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ _SHOWN_AS_MASK, _SHOWN_AS_RANDOM = 0.8, 0.1  # The other masked tokens are shown
 
 @dataclass(frozen=True)
 class Example:
-    """An example has the ids that the model sees, and the id that it must give at each, or -100."""
+    """An example has the ids that the model sees, and the id that it must give at each, or -100.
+
+    For a model with a scoring head, the answer is 0 at the one token that is scored.
+    """
 
     number: int  # This is the document's place in its step.
     ids: Integers
@@ -37,12 +40,16 @@ def to_example(
     document: Document, number: int, traits: Traits, mask_tokens: MaskTokens | None, step_key: int | None
 ) -> Example:
     """Without a ``step_key``, as in evaluation, a text's masks depend on that text alone."""
+    document = Document(document.ids) if traits.labels else document
     document.require_vocabulary(traits.vocabulary)
     if traits.learnt_positions and len(document) > traits.learnt_positions:
         raise InputError(
             f"a document has {len(document)} tokens, "
             f"but the model has learnt only {traits.learnt_positions} positions"
         )
+    if traits.labels:
+        is_scored = np.arange(len(document)) == _scored_position(document, traits)
+        return Example(number, document.ids, np.where(is_scored, 0, IGNORED))
     if traits.causal:
         return Example(number, document.ids, np.append(document.labels, IGNORED)[1:])
     if document.has_labels:
@@ -58,3 +65,10 @@ def to_example(
         document.ids,
     )
     return Example(number, shown, np.where(is_target, document.ids, IGNORED))
+
+
+def _scored_position(document: Document, traits: Traits) -> int:
+    """Choose as Transformers does, which takes any padding tokens at the end of a document for padding."""
+    if not len(document):
+        raise InputError("a document has no tokens, so it cannot be scored")
+    return int(np.flatnonzero(document.ids != traits.padding_id).max(initial=0)) if traits.causal else 0

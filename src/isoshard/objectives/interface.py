@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 # It takes a group's number in its step and, for each of its documents, the targets' log-probabilities.
+# A model with a scoring head gives each document's scores in their place.
 GroupLoss = Callable[[int, list[Tensor]], Tensor]
 
 

@@ -18,10 +18,18 @@ from isoshard.parallel.tensor.vocabulary import VocabularyTable
 
 
 class Parallelism:
-    """``hidden`` is the width of the residual stream. LoRA also trains the rows of ``trained_tokens``."""
+    """``hidden`` is the width of the residual stream.
+
+    LoRA also trains the rows of ``trained_tokens``, and all the weights of ``trained_modules``.
+    """
 
     def __init__(
-        self, mesh: Mesh, options: ModelOptions, hidden: int, trained_tokens: tuple[int, ...] = ()
+        self,
+        mesh: Mesh,
+        options: ModelOptions,
+        hidden: int,
+        trained_tokens: tuple[int, ...] = (),
+        trained_modules: tuple[str, ...] = (),
     ) -> None:
         self.mesh, self.hidden, self.is_fp8 = mesh, Hidden(hidden), options.precision == "fp8"
         self.dtype, self.is_sharded = (
@@ -34,7 +42,8 @@ class Parallelism:
             require_compiler(mesh.device)
 
         def is_frozen(name: str) -> bool:
-            return options.lora_rank is not None and not is_adapter(name)
+            is_trained = is_adapter(name) or name.rpartition(".")[0] in trained_modules
+            return options.lora_rank is not None and not is_trained
 
         self.tp: TensorParallel = (
             TensorParallel1D(mesh.tp, self.kernels, options.sequence_parallel, is_frozen)

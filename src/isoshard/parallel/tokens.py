@@ -47,7 +47,7 @@ class Tokens:
     target_moves: Moves | None  # These even them out over the ``cp`` and ``ulysses`` ranks.
     target_ids: Tensor  # All the holders' rows then predict these.
     target_sizes: list[int]
-    loss: Callable[[Logits], Tensor]  # This is the objective, which the head calls.
+    loss: Callable[[Logits | Tensor], Tensor]  # The head calls this objective with its logits or its scores.
     step_key: int | None  # Without it, dropout and the balancing loss are off.
     step_tokens: int  # This and the next count all the step's micro-batches.
     step_targets: int

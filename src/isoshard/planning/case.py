@@ -131,7 +131,7 @@ class Case:
         for kinds, ranks in self.work.alike_ranks(*shape).items():
             counts = Counter(kind for kind in kinds if kind >= 0)
             layers = reduce(add, (by_kind[kind] * count for kind, count in counts.items()))
-            is_table_shared = self.layout.pp == 1 and self.work.arch.head.words.is_tied
+            is_table_shared = self.layout.pp == 1 and self.work.arch.embedding.words.is_tied
             ends = sum((by_kind[x] for x in kinds if x < 0), Footprint(weights=self.table * -is_table_shared))
             units = [by_kind[kind] for kind in set(kinds)]
             waiting = in_flight(ranks[0], self.layout.pp, chunks, self.micro_batches) / chunks
@@ -142,12 +142,12 @@ class Case:
     @cached_property
     def table(self) -> WeightCount:
         """Count the weights of the embedding's table, or of the head's."""
-        return self.work.arch.head.words.footprint(self.sizes).weights
+        return self.work.arch.embedding.words.footprint(self.sizes).weights
 
     def trained(self, rank: PipelineRank) -> tuple[WeightCount, WeightCount]:
         """Count a rank's trained weights: those that all holders have, and the experts'."""
         if self.work.lora_rank:
-            return rank.layers.adapter_weights, WeightCount()
+            return rank.layers.adapter_weights + rank.ends.adapter_weights, WeightCount()
         return rank.layers.weights + rank.ends.weights, rank.layers.expert_weights
 
     def owned(self, rank: PipelineRank) -> float:

@@ -26,19 +26,21 @@ class DataSummary(NamedTuple):
     def of(cls, data: Dataset, arch: Architecture) -> "DataSummary":
         lengths = np.diff(data.ends, prepend=0)
         fraction = data.targets / data.tokens * (1 if arch.causal else MASK_RATE)
+        fraction = len(lengths) / data.tokens if arch.label_names else fraction
         return cls(round(np.average(lengths, weights=lengths)), fraction, data.end_tokens)
 
     @classmethod
     def of_text(cls, length: int, arch: Architecture) -> "DataSummary":
-        return cls(length, (length - 1 if arch.causal else np.ceil(MASK_RATE * length).item()) / length)
+        targets = length - 1 if arch.causal else np.ceil(MASK_RATE * length).item()
+        return cls(length, (1 if arch.label_names else targets) / length)
 
 
 def stage_layers(arch: Architecture, data: DataSummary, ranks: int, interleave: int) -> list[range]:
     """Return each stage's layers. Stage s lies on rank ``s % ranks``."""
     _, *layers, head = arch.on_one_device
     costs = [Cost.of([layer]).document(data.length, 0) for layer in layers]
-    whole_head, chunks = head.per_token * data.length, interleave if ranks > 1 else 1
-    return place_layers(costs, _EMBEDDING_COST * whole_head, data.target_fraction * whole_head, ranks, chunks)
+    first, last = _EMBEDDING_COST * arch.vocabulary * arch.hidden, data.target_fraction * head.per_token
+    return place_layers(costs, first * data.length, last * data.length, ranks, interleave if ranks > 1 else 1)
 
 
 def place_layers(layers: Sequence[float], first: float, last: float, ranks: int, chunks: int) -> list[range]:

@@ -22,7 +22,7 @@ def traffic(case: Case, widens: bool = False) -> dict[str, float]:
 
 def _weights(case: Case, widens: bool) -> dict[str, float]:
     sizes, layout, batches = case.sizes, case.layout, case.micro_batches
-    narrow, wide, is_tied = sizes.compute_bytes, sizes.sum_bytes, case.work.arch.head.words.is_tied
+    narrow, wide, is_tied = sizes.compute_bytes, sizes.sum_bytes, case.work.arch.embedding.words.is_tied
     every = [(x.alike, x.layers.weights + x.ends.weights, x.layers.expert_weights) for x in case.ranks]
     trained = [(rank.alike, *case.trained(rank)) for rank in case.ranks]
 
@@ -39,7 +39,8 @@ def _weights(case: Case, widens: bool) -> dict[str, float]:
     if case.shards == 1:
         return {"dp": sizes.is_training * (spare_copies(trained, case.holders) + ends) * summed}
     # What ends one pass stays whole for the next: the head for backward, and the embedding for forward.
-    stays = (2 * batches - 1 - 2 * batches * is_tied) * (layout.pp == 1) * sizes.is_training
+    tables = 1 if case.work.arch.label_names else 2
+    stays = (tables * batches - 1 - 2 * batches * is_tied) * (layout.pp == 1) * sizes.is_training
     gathered = spare_copies(every, case.shards) * batches * (1 + sizes.is_training)
     gathered -= stays * case.table.distinct * (case.shards - 1)
     scattered = spare_copies(trained, case.shards) * batches * sizes.is_training

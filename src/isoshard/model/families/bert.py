@@ -1,4 +1,4 @@
-"""BERT (Devlin et al. 2019), as a masked language model."""
+"""BERT (Devlin et al. 2019), as a masked language model or a classifier."""
 
 from functools import partial
 
@@ -11,6 +11,7 @@ from isoshard.model.blocks.layer import Layer, Residual
 from isoshard.model.blocks.mlp import MLP
 from isoshard.model.blocks.norm import Norm
 from isoshard.model.blocks.projection import Projection
+from isoshard.model.blocks.scoring import ScoringHead
 from isoshard.model.families.llama import tables
 from isoshard.model.families.settings import Settings
 
@@ -29,7 +30,6 @@ def bert(config: Settings) -> Architecture:
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
     config.require("is_causal", False)
-    config.accept("classifier_dropout")  # This is for a head that is not trained here.
     activation, dropout = config.gelu("hidden_act"), config.rate("hidden_dropout_prob")
     norm = partial(Norm, eps=config.get("layer_norm_eps"), centred=True)
     residual = partial(Residual, post_norm=True, dropout=dropout)
@@ -70,6 +70,14 @@ def bert(config: Settings) -> Architecture:
             activation=activation,
             norm=norm("cls.predictions.transform.LayerNorm"),
             bias_name="cls.predictions" if words.is_tied else NAMES.head,
+        ),
+        scoring_head=ScoringHead(
+            name="classifier",
+            bias=True,
+            pooler=Projection(None, (("bert.pooler.dense", None),), bias=True, is_plain=True),
+            dropout=dropout
+            if config.get("classifier_dropout") is None
+            else config.rate("classifier_dropout"),
         ),
         max_positions=config.size("max_position_embeddings"),
         causal=False,

@@ -8,6 +8,7 @@ from typing import Any
 from torch.nn.functional import cosine_similarity
 
 from isoshard.errors import InputError
+from isoshard.model.blocks.head import Head
 from isoshard.model.hf.folder import ModelFolder
 
 _ALIKE = 0.99  # Rows that were never a target all got the same gradient, and so point the same way.
@@ -28,10 +29,11 @@ def unlearnt(model: ModelFolder, end_tokens: Collection[int]) -> tuple[int, ...]
     While such a row is frozen, no adapter can make its token the likeliest.
     """
     arch, stops = model.architecture, stopping_tokens(model.path)
-    ids, features = range(arch.vocabulary), range(arch.hidden)
+    if not isinstance(arch.head, Head):  # A model with a scoring head generates nothing.
+        return ()
+    name, ids, features = f"{arch.head.words.name}.weight", range(arch.vocabulary), range(arch.hidden)
 
     def is_untrained(token: int) -> bool:
-        name = f"{arch.head.words.name}.weight"
         row = model.read(name, (ids[token : token + 1], features)).float()
         parts = (model.read(name, (ids[at : at + _ROWS_AT_ONCE], features)) for at in ids[::_ROWS_AT_ONCE])
         return sum(int((cosine_similarity(part.float(), row) > _ALIKE).sum()) for part in parts) != 1

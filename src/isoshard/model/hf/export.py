@@ -38,7 +38,7 @@ def write_model(
         if isinstance(source, ModelFolder):  # A model of the user's own has only weights.
             source.copy_description(folder)
             _state_dtype(folder / "config.json", entries)
-            _add_end_tokens(folder, end_tokens)
+            _add_end_tokens(folder, () if source.label_names else end_tokens)
         write_weights(folder, entries, lambda name: _rounded(model, name, entries[name].dtype))
         _write_json(folder / STAMP_FILE, {"step": step, "dtype": dtype})
 
@@ -50,7 +50,7 @@ def write_adapter(model: WholeModel, out: Path, step: int) -> None:
     arch, names = model.source.architecture, model.names(adapters=True)
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if arch.causal else None,
+        "task_type": "SEQ_CLS" if arch.label_names else "CAUSAL_LM" if arch.causal else None,
         "base_model_name_or_path": model.source.name,
         "r": model.lora.rank,
         "lora_alpha": model.lora.alpha,
@@ -58,6 +58,7 @@ def write_adapter(model: WholeModel, out: Path, step: int) -> None:
         "bias": "none",
         "fan_in_fan_out": bool(arch.names.transposed),
         "target_modules": [name.removesuffix(DOWN) for name in names if name.endswith(DOWN)],
+        "modules_to_save": list(arch.head_modules) or None,
     }
     # PEFT stacks a table's trained rows in one tensor.
     stacks, tokens = defaultdict[str, list[str]](list), defaultdict[str, list[int]](list)

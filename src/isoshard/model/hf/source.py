@@ -24,6 +24,9 @@ class WeightSource:
     init_std: float = 0.02
     residual_init_std: float = 0.02  # This is for each product into the residual stream.
 
+    def is_random(self, name: str) -> bool:
+        return self.stored is None or (name not in self.stored and bool(re.fullmatch(self.names.new, name)))
+
     def read(self, name: str, region: Region) -> Tensor:
         """Read part of a stored tensor. A matrix is ``[outputs, inputs]``, however the file has it."""
         assert self.stored is not None
@@ -46,13 +49,13 @@ class WeightSource:
         }
 
     def dtype_of(self, name: str) -> torch.dtype:
-        return self.default_dtype if self.stored is None else self.stored[name].dtype
+        return self.default_dtype if self.stored is None or self.is_random(name) else self.stored[name].dtype
 
     def require_tensors(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse stored weights that are not exactly ``shapes``."""
         if self.stored is None:
             return
-        shapes = self.file_shapes(shapes)
+        shapes = {name: x for name, x in self.file_shapes(shapes).items() if not self.is_random(name)}
         for name, shape in shapes.items():
             if name not in self.stored:
                 raise InputError(f"{self.name}: the config calls for {name}, which the weights lack")
@@ -62,7 +65,8 @@ class WeightSource:
                     f"but the config calls for {list(shape)}"
                 )
         for name in sorted(self.stored.keys() - shapes.keys()):
-            raise InputError(f"{self.stored[name].file}: the config has no place for {name!r}")
+            if not re.fullmatch(self.names.dropped, name):
+                raise InputError(f"{self.stored[name].file}: the config has no place for {name!r}")
 
     def _is_turned(self, name: str) -> bool:
         return bool(re.fullmatch(self.names.transposed, name))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from isoshard.errors import InputError
 from isoshard.model.architecture import Architecture, Names
+from isoshard.model.blocks.head import Head
 from isoshard.parallel.weights import Region, as_slices
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -137,6 +138,8 @@ def _weight_files(path: Path) -> list[Path]:
 
 def _resolve_tying(stored: dict[str, Stored], architecture: Architecture) -> dict[str, Stored]:
     """A tied weight may be stored under either name, or both."""
+    if not isinstance(architecture.head, Head):
+        return stored
     names = architecture.names
     twins = {f"{names.head}.weight": f"{architecture.head.words.name}.weight"}
     if architecture.head.bias_name:

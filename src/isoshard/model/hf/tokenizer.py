@@ -37,6 +37,14 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def read_padding_id(folder: Path, vocabulary: int) -> int | None:
+    """Return the tokenizer's padding token, if it has one that does not also end texts."""
+    tokenizer = load_tokenizer(folder) if has_tokenizer(folder) else None
+    if tokenizer is None or tokenizer.pad_token_id == tokenizer.eos_token_id:
+        return None
+    return tokenizer.pad_token_id if tokenizer.pad_token_id in range(vocabulary) else None
+
+
 def read_mask_tokens(folder: Path, vocabulary: int) -> MaskTokens | None:
     tokenizer = load_tokenizer(folder) if has_tokenizer(folder) else None
     if tokenizer is None or tokenizer.mask_token_id not in range(vocabulary):

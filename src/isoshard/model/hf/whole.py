@@ -45,7 +45,10 @@ class WholeModel:
         return rows
 
     def names(self, adapters: bool = False) -> list[str]:
-        return [name for name in self.tensors if is_adapter(name) == adapters]
+        """List the model's own tensors, or else all that LoRA trains, which includes any scoring head."""
+        if adapters:
+            return [name for name, tensor in self.tensors.items() if tensor.frozen is None]
+        return [name for name in self.tensors if not is_adapter(name)]
 
     def trained_parts(self, name: str) -> list[str]:
         """Name the trained tensors that ``tensor(name)`` is made of, in the order that it fetches them."""

@@ -92,10 +92,10 @@ class Dropout(nn.Module):
         self.name, self.rate, self.kernels = name, rate, tp.kernels
         self.features = own_features(tp, hidden)
 
-    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        """Map ``[tokens, hidden]`` to the same."""
+    def forward(self, x: Tensor, tokens: Tokens, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Map ``[tokens, hidden]``, which has those ``rows`` of the held tokens, to the same."""
         if (site := tokens.site(self.name, self.rate)) is None:
             return x
         documents, positions = tokens.held.coordinates(x.device)
         features = torch.arange(self.features.start, self.features.stop, device=x.device)
-        return dropout(x, site.mask((documents[:, None], positions[:, None]), features), self.kernels)
+        return dropout(x, site.mask((documents[rows, None], positions[rows, None]), features), self.kernels)
