@@ -191,5 +191,5 @@ def test_layers_are_placed_for_the_datas_lengths_and_targets(on_ranks, tmp_path)
             write_documents(tmp_path / f"{length}-{targets}.jsonl", [document]), tmp_path
         )
         found.append(on_ranks(layers, "pp=2", folder, data))
-    # The head weighs as much as five layers, but less beside long attention or with few targets.
-    assert found == [[8, 4], [6, 6], [6, 6]]
+    # The head weighs as much as 5.4 layers, 0.6 with one target, and 1.2 beside long attention.
+    assert found == [[9, 3], [6, 6], [7, 5]]
