@@ -4,7 +4,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from data_rows import chat, write_rows
-from oracle import make_model
+from oracle import edit_config, make_model
 from tokenizer import CALLS, make_tokenizer
 from transformers import BertTokenizer
 
@@ -110,6 +110,12 @@ def test_a_bad_row_is_refused_with_its_place_and_cause(load, row, cause):
 def test_an_unknown_label_is_refused(load, label):
     with pytest.raises(InputError, match=rf"line 1: the label {label!r} is unknown; .*\['ham', 'spam'\]"):
         load(*texts(label), objective="classify", label_names=("ham", "spam"))
+
+
+def test_a_model_with_a_scoring_head_brings_its_classes(load, model):
+    edit_config(model, architectures=["LlamaForSequenceClassification"], id2label={0: "spam", 1: "ham"})
+    data, _ = load(*texts("ham", 0), objective="classify")
+    assert (data.label_names, labels_of(data)) == (("spam", "ham"), [1, 0])
 
 
 def test_one_class_is_refused(load):

@@ -66,7 +66,7 @@ def prepare(
     paths, skipped = find_files(paths, split)
     root = cache_root()
     root.mkdir(mode=0o700, parents=True, exist_ok=True)  # the tokens are the user's text
-    label_names = tuple(label_names or _head_labels(model)) if objective == "classify" else ()
+    label_names = tuple(label_names or model.label_names) if objective == "classify" else ()
     folder = root / _key(paths, model, seq_len, objective, label_names)
     with FileLock(folder.with_suffix(".lock")):
         if (totals := _sound_totals(folder)) is None:
@@ -120,10 +120,6 @@ def _facts(model: ModelFolder) -> ModelFacts:
         model.mask_tokens,
         model.chat_templates,
     )
-
-
-def _head_labels(model: ModelFolder) -> tuple[str, ...]:
-    return ()
 
 
 def _key(paths: Sequence[Path], model: ModelFolder, *settings: object) -> str:
