@@ -157,7 +157,7 @@ def _shards(x: Tensor, axis: Axis, dim: int, sizes: Sequence[int] | None) -> lis
     return [shape[dim] for shape in shapes]
 
 
-@lru_cache(maxsize=256)  # working them out takes as long as a small exchange
+@lru_cache(maxsize=256)  # Working them out takes as long as a small exchange.
 def _traded(
     shape: torch.Size, sizes: tuple[int, ...], split_dim: int, gather_dim: int, rank: int
 ) -> tuple[list[_Shape], list[_Shape]]:

@@ -2,11 +2,11 @@
 
 
 class InputError(ValueError):
-    """A mistake in what the user gave us. The message holds the cause, the values and the fix."""
+    """The user gave us something wrong. The message holds the cause, the values and the fix."""
 
 
 class RunError(RuntimeError):
-    """A run that cannot go on, for a reason that the message explains without a traceback."""
+    """The run cannot go on, for a reason that the message explains without a traceback."""
 
 
 class PeerLostError(RunError):
@@ -14,4 +14,4 @@ class PeerLostError(RunError):
 
 
 class NotFiniteError(RunError):
-    """A loss or a gradient that must not reach the weights. All ranks raise it together."""
+    """A loss or a gradient must not reach the weights. All ranks raise it together."""

@@ -106,7 +106,7 @@ def _slopes(x: Tensor, curve: _Curve, is_gated: bool) -> tuple[Tensor, list[Tens
 
 def _times(slopes: Sequence[Tensor], grad: Tensor) -> Tensor:
     """Multiply each of the ``slopes`` by ``grad``, and join the results along the features."""
-    if torch.compiler.is_compiling():  # it takes no strided ``out``, and joins at no cost
+    if torch.compiler.is_compiling():  # It takes no strided ``out``, and joins at no cost.
         return torch.cat([slope * grad for slope in slopes], dim=1)
     joined = grad.new_empty(len(grad), len(slopes), grad.shape[1])
     for slope, place in zip(slopes, joined.unbind(1), strict=True):

@@ -34,7 +34,7 @@ def normalise(
         dtype = wide(x.dtype) if x.is_cpu else x.dtype
         return layer_norm(x, [width.total], weight.to(dtype), bias.to(dtype), eps)
     if width.complete is None and x.is_cuda and weight.dtype is x.dtype and not kernels.fused_norm:
-        return rms_norm(x, [width.total], weight, eps)  # one kernel there, and many on a CPU
+        return rms_norm(x, [width.total], weight, eps)  # It is one kernel there, but many on a CPU.
     # A row in parts needs a collective in the middle, so it is not fused.
     return _Norm.apply(x, weight, bias, eps, width, kernels.fused_norm and width.complete is None)
 

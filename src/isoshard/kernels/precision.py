@@ -7,7 +7,7 @@ from torch import Tensor
 
 # What each precision holds its activations in.
 PRECISIONS = {"fp8": torch.bfloat16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
-CACHED_ELEMENTS = 1 << 17  # of fp32, about half of a core's cache
+CACHED_ELEMENTS = 1 << 17  # In fp32 this is about half of a core's cache.
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

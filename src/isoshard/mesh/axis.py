@@ -46,7 +46,7 @@ class Axis:
     group: dist.ProcessGroup | None = field(default=None, repr=False)
     transport: Transport | None = field(default=None, repr=False)
     log: Log = field(default_factory=Log, repr=False)
-    name: str = field(default="", repr=False)  # the same on all its ranks, and on no other axis
+    name: str = field(default="", repr=False)  # All its ranks have it, and no other axis does.
 
     def alone(self) -> "Axis":
         """Return the axis that has only this rank."""

@@ -13,7 +13,8 @@ from isoshard.errors import RunError
 NOTE_BYTES = 128
 _KEY_BYTES = 8
 
-Caller = tuple[str, torch.dtype, tuple[int, ...]]  # a call's name, and its tensor's dtype and shape
+# These are a call's name, and its tensor's dtype and shape.
+Caller = tuple[str, torch.dtype, tuple[int, ...]]
 
 
 class Call(NamedTuple):
@@ -27,11 +28,11 @@ class Call(NamedTuple):
 
 @dataclass
 class Log:
-    sent: int = 0  # bytes, with a sum counted as a reduce-scatter and an all-gather
-    counts: Counter[str] = field(default_factory=Counter)  # of calls, by axis
+    sent: int = 0  # In these bytes a sum counts as a reduce-scatter and an all-gather.
+    counts: Counter[str] = field(default_factory=Counter)  # It counts the calls by axis.
     latest: Call | None = None
     waiting: Call | None = None
-    caller: Caller | None = None  # the public call in progress, which may take several of an axis's
+    caller: Caller | None = None  # This public call is in progress, and may make several calls.
 
 
 @lru_cache(maxsize=4096)

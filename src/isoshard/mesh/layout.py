@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from isoshard.errors import InputError
 
-AXES = ("tp", "ulysses", "cp", "ep", "fsdp", "dp", "pp")  # the first varies fastest
+AXES = ("tp", "ulysses", "cp", "ep", "fsdp", "dp", "pp")  # The first varies fastest.
 MAX_RANKS = 65_536
 
 _TERM = re.compile(r"(\w+)\s*=\s*(?:([0-9]{1,9})x)?([0-9]{1,9})")

@@ -10,7 +10,7 @@ import torch
 
 from isoshard.errors import InputError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # These are from glibc's malloc.h.
 
 
 def choose_device(requested: str | None) -> str:

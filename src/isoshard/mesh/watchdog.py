@@ -81,7 +81,7 @@ class Watchdog:
                 if waited >= self._timeout / 10 and not has_warned and _speaks(self._rank, states):
                     has_warned = True
                     say(_delay(self._rank, states, waited))
-            except RuntimeError:  # the store has gone with a rank, and the transport will say so
+            except RuntimeError:  # The store has gone with a rank, and the transport will say so.
                 return
 
     def _state(self) -> State:

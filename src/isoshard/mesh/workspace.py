@@ -19,7 +19,7 @@ class Workspace:
         size = math.prod(shape) * dtype.itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers.pop(name, None)
-            with torch.inference_mode(False):  # or training could not write to it later
+            with torch.inference_mode(False):  # Otherwise training could not write to it later.
                 buffer = torch.empty(
                     max(size, 8), dtype=torch.uint8, device=self._device, pin_memory=self._pinned
                 )

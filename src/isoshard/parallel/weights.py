@@ -27,11 +27,11 @@ def as_slices(region: Region) -> tuple[slice, ...]:
 
 @dataclass(frozen=True)
 class Box:
-    """The ``region`` of the global tensor ``name`` that this rank holds."""
+    """This rank holds this ``region`` of the global tensor ``name``."""
 
     name: str
     region: Region
-    holders: tuple[int, ...]  # the global ranks of this model replica that hold the same region
+    holders: tuple[int, ...]  # These global ranks of this model replica hold the same region.
     contributes: bool  # False where another holder computes the very same gradient
 
     @property
@@ -61,7 +61,7 @@ def boxes_of(name: str, regions: Mapping[int, Region], rank: int, used_alike: bo
 
 
 class GradientSink(Protocol):
-    """Where the gradient of some consecutive ``rows`` of a weight is summed."""
+    """The gradient of some consecutive ``rows`` of a weight is summed here."""
 
     rows: slice
 
@@ -73,7 +73,7 @@ class GradientSink(Protocol):
 
 
 class Weight(nn.Module):
-    """This rank's boxes of the global tensors in ``shapes``, stacked along dimension 0.
+    """A weight is this rank's boxes of the global tensors in ``shapes``, stacked along dimension 0.
 
     It has no storage until the training state binds it. Gradients bypass ``.grad``, which would hold
     them in the compute dtype, and go straight to the sinks.
@@ -92,14 +92,14 @@ class Weight(nn.Module):
         self.shapes, self.boxes, self.shape = shapes, boxes, shape
         self.fill, self.scope, self.is_frozen = fill, scope, is_frozen
         self.value = torch.empty(shape, device="meta")
-        self.sinks: Sequence[GradientSink] = ()  # for the boxes that contribute
+        self.sinks: Sequence[GradientSink] = ()  # Only the boxes that contribute have one.
 
     def forward(self) -> Tensor:
-        """The value, for use in any differentiable PyTorch code."""
+        """Return the value, of ``shape``, for use in any differentiable PyTorch code."""
         return _Use.apply(self.value, self, None)
 
     def look_up(self, rows: Tensor) -> Tensor:
-        """``value[rows]``, for a weight of one box. A repeated row's gradients are summed unrounded."""
+        """Return ``value[rows]`` of a weight of one box. A repeated row's gradients add up unrounded."""
         return _Use.apply(self.value, self, rows)
 
     def add_gradient(self, gradient: Tensor) -> None:
@@ -122,6 +122,7 @@ class Weight(nn.Module):
 class _Use(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, weight: Weight, rows: Tensor | None) -> Tensor:
+        """Return ``value`` in its own shape, or ``[rows, features]`` of it."""
         ctx.weight, ctx.rows = weight, rows
         return value.view_as(value) if rows is None else value.index_select(0, rows)
 

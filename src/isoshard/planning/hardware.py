@@ -16,7 +16,7 @@ from isoshard.kernels.gemm.matmul import matmul
 from isoshard.kernels.precision import PRECISIONS
 from isoshard.mesh.machine import cores
 
-_THREADS_EFFICIENCY = 0.85  # of one rank on several cores, against a rank on each
+_THREADS_EFFICIENCY = 0.85  # One rank on several cores is this fast, beside a rank on each.
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Hardware:
     is_gpu: bool
     per_node: int
     memory: float
-    peak: float  # what model-FLOPs utilisation is a share of
-    products: float  # as large products reach it
+    peak: float  # Model-FLOPs utilisation is a fraction of this.
+    products: float  # Large products reach this.
     attention: float
-    bandwidth: float  # of the memory
-    link: float  # one way, within a node
-    network: float  # one way, between nodes
-    latency: float  # of a collective, in seconds
-    launch: float  # the host's seconds for a layer's forward and backward
+    bandwidth: float  # This is the memory's.
+    link: float  # This is one way, within a node.
+    network: float  # This is one way, between nodes.
+    latency: float  # A collective takes at least this many seconds.
+    launch: float  # The host takes this many seconds for a layer's forward and backward.
 
 
 def _gpu(name: str, memory: float, peak: float, bandwidth: float, link: float, network: float) -> Hardware:
@@ -67,14 +67,14 @@ def preset(name: str, precision: str) -> Hardware:
 
 
 def this_machine(device: str, precision: str, ranks: int) -> Hardware:
-    """With ``ranks`` sharing its cores and memory, or on a GPU each."""
+    """Describe this machine, with ``ranks`` sharing its cores and memory, or on a GPU each."""
     if device == "cuda":
         properties = torch.cuda.get_device_properties()
         count = torch.cuda.device_count()
         if known := [name for name in _PRESETS if name in properties.name.lower()]:
             return replace(preset(known[0], precision), memory=properties.total_memory, per_node=count)
         rate, bandwidth = _measured(device, properties.name, precision)
-        unknown = _gpu(properties.name, properties.total_memory, rate, bandwidth, 20e9, 10e9)  # as over PCIe
+        unknown = _gpu(properties.name, properties.total_memory, rate, bandwidth, 20e9, 10e9)  # As on PCIe.
         return replace(unknown, products=rate, per_node=count)
     rate, bandwidth = _measured(device, platform.node(), precision)
     share = cores() / ranks
@@ -87,7 +87,7 @@ def this_machine(device: str, precision: str, ranks: int) -> Hardware:
         peak=rate * share,
         products=0.9 * rate * speed,
         attention=0.42 * rate * speed,
-        bandwidth=0.45 * bandwidth * speed,  # the copy that is measured partly stays in the cache
+        bandwidth=0.45 * bandwidth * speed,  # The copy that is measured partly stays in the cache.
         link=bandwidth * min(share, 1) / 6,
         network=1e9,
         latency=100e-6 / min(share, 1),
@@ -97,13 +97,13 @@ def this_machine(device: str, precision: str, ranks: int) -> Hardware:
 
 def host_memory() -> int:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # a container may have less
+    with suppress(OSError, ValueError):  # A container may have less.
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
 
 
 def _measured(device: str, name: str, precision: str) -> tuple[float, float]:
-    """The rates of a product and of a copy, on one core or one GPU."""
+    """Return the rates of a product and of a copy, on one core or one GPU."""
     file = cache_root() / "hardware.json"
     key = f"{name}/{device}/{precision}/{torch.__version__}"
     known: dict[str, list[float]] = {}
@@ -122,7 +122,7 @@ def _measured(device: str, name: str, precision: str) -> tuple[float, float]:
             ]
         finally:
             torch.set_num_threads(threads)
-        with suppress(OSError):  # then it is measured again next time
+        with suppress(OSError):  # Then it is measured again next time.
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             file.write_text(json.dumps(known))
     return known[key][0], known[key][1]
@@ -132,6 +132,6 @@ def _best(work: Callable[[], torch.Tensor]) -> float:
     seconds: list[float] = []
     while len(seconds) < 2 or (sum(seconds) < 0.1 and len(seconds) < 20):
         started = time.perf_counter()
-        work().view(-1)[0].item()  # waits for the device
+        work().view(-1)[0].item()  # This waits for the device.
         seconds.append(time.perf_counter() - started)
     return min(seconds)

@@ -16,7 +16,7 @@ from isoshard.planning.memory import memory_parts
 from isoshard.planning.timing import step_seconds
 from isoshard.planning.traffic import traffic
 
-USABLE = 0.9  # of a device's memory; the rest is the allocator's, the libraries' and the system's
+USABLE = 0.9  # The rest of a device's memory is the allocator's, the libraries' and the system's.
 
 _MODES: tuple[Recompute, ...] = ("none", "selective", "most", "full")
 

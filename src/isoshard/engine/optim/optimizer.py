@@ -24,7 +24,7 @@ _ADAMW: dict[str, Any] = {"eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 class Optimizer:
-    """As ``torch.optim``'s after ``clip_grad_norm_``. Norms and biases never decay; ``clip=0`` is off."""
+    """It steps as ``torch.optim``'s do after ``clip_grad_norm_``, but norms and biases never decay."""
 
     def __init__(
         self, model: Model, *, lr: float, kind: OptimizerKind = OptimizerOptions.optimizer, **options: Any
@@ -67,11 +67,11 @@ class Optimizer:
         return value
 
     def shares(self, bucket: Bucket) -> dict[str, Tensor]:
-        """All that this rank keeps for a bucket from step to step, by kind."""
+        """Return all that this rank keeps for a bucket from step to step, by kind."""
         return dict(zip(self.kinds, (bucket.master, *self._moments.get(bucket, ())), strict=True))
 
     def _update(self, bucket: Bucket, scale: Tensor, is_unsound: Tensor) -> None:
-        """By the kernels of ``torch.optim``'s fused optimizers, whose wrappers cost as much as a stretch."""
+        """Update a bucket's share by the kernels of ``torch.optim``'s fused optimizers."""
         number = is_unsound.new_full((), self.updates + 1)
         for stretch in bucket.stretches():
             master = bucket.master[stretch]
@@ -84,4 +84,4 @@ class Optimizer:
                 mean, mean_square = self._moments[bucket][:, stretch]
                 shared["beta1"], shared["beta2"] = self._options.betas
                 fused_adamw_([master], [gradient], [mean], [mean_square], [], [number], **shared, **_ADAMW)
-            bucket.round(stretch)  # while it is in the cache
+            bucket.round(stretch)  # It is still in the cache.

@@ -23,18 +23,18 @@ from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.workspace import Workspace
 from isoshard.parallel.weights import Box, Region, Weight
 
-ALIGNMENT = 256  # elements; every weight and every share starts on a multiple
-_STRETCH = 1 << 17  # elements
+ALIGNMENT = 256  # Every weight and every share starts on a multiple of this many elements.
+_STRETCH = 1 << 17  # A core's cache holds this many elements.
 
 
 class Storage(NamedTuple):
-    dtype: torch.dtype  # that is computed in
-    home: torch.device  # of the masters
-    workspace: Workspace | None  # for gradients, if their buffers are to outlive a step
+    dtype: torch.dtype  # The layers compute in it.
+    home: torch.device  # The masters lie here.
+    workspace: Workspace | None  # With it, the gradients' buffers outlive a step.
 
 
-class Run(NamedTuple):
-    """Consecutive boxes of a weight that have the same holders."""
+class BoxRun(NamedTuple):
+    """These consecutive boxes of a weight have the same holders."""
 
     weight: Weight
     boxes: list[Box]
@@ -43,7 +43,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """A rectangle of a global tensor, which lies from ``start`` in this rank's share of a bucket."""
+    """A piece is a rectangle of a global tensor, which lies from ``start`` in this rank's share of a bucket."""
 
     weight: Weight
     name: str
@@ -56,14 +56,14 @@ class Piece:
 
 
 class Slot:
-    """Consecutive boxes of a weight, at ``rows`` of it and at ``span`` of a bucket. Their gradient's sink."""
+    """A slot is the gradient sink of some boxes, at ``rows`` of a weight and at ``span`` of a bucket."""
 
     value: Tensor
 
-    def __init__(self, bucket: "Bucket", run: Run, start: int) -> None:
+    def __init__(self, bucket: "Bucket", run: BoxRun, start: int) -> None:
         self.bucket, (self.weight, self.boxes, self.rows) = bucket, run
         self.span = slice(start, start + sum(box.size for box in self.boxes))
-        self.written = False  # the first term is written, not added, which saves zeroing the buffer
+        self.written = False  # The first term is written, not added, which saves zeroing the buffer.
 
     def add(self, gradient: Tensor) -> None:
         if self.written:
@@ -101,7 +101,7 @@ class Bucket:
     A frozen bucket has no gradient, and its ``master`` is just its share of the values.
     """
 
-    def __init__(self, shards: Axis, replicas: Axis, contents: Sequence[Run], storage: Storage) -> None:
+    def __init__(self, shards: Axis, replicas: Axis, contents: Sequence[BoxRun], storage: Storage) -> None:
         self._shards, self._replicas, self._workspace = shards, replicas, storage.workspace
         self.is_sharded = shards.size > 1
         self.is_frozen = contents[0].weight.is_frozen
@@ -162,7 +162,7 @@ class Bucket:
             slot.written = False
 
     def terms(self, dtype: torch.dtype) -> Tensor:
-        """This rank's terms of the gradient, in at least ``dtype``. They are needed only until reduced."""
+        """Return this rank's terms of the gradient, in at least ``dtype``. They last only until reduced."""
         assert self._reduced is None, "a gradient came after its bucket was reduced"
         if self._terms is None:
             dtype = torch.promote_types(dtype, self._sent_dtype)
@@ -197,12 +197,12 @@ class Bucket:
             self._reduced = self._replicas.scatter_sum(part, self._share_sizes, dtype)
 
     def gradient(self) -> Tensor:
-        """This rank's share of the summed gradient. A lone term may be in the compute dtype."""
+        """Return this rank's share of the summed gradient. A lone term may be in the compute dtype."""
         assert self._reduced is not None
         return self._reduced.wait()
 
     def stretches(self) -> list[slice]:
-        """The share, in parts that a CPU's cache holds while they are widened and used.
+        """Cut the share into parts that a CPU's cache holds while they are widened and used.
 
         Weight decay applies to all of a part or to none of it.
         """
@@ -259,7 +259,7 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 def _rectangles(region: Region, start: int, stop: int) -> Iterator[Region]:
-    """A region's elements ``start`` to ``stop``, in row-major order: part of a row, rows, part of a row."""
+    """Yield a region's elements ``start`` to ``stop`` as part of a row, whole rows, and part of a row."""
     rows, rest = region[0], region[1:]
     width = math.prod(map(len, rest))
     while start < stop:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from isoshard.engine.state.bucket import ALIGNMENT, Bucket, Piece, Run, Storage
+from isoshard.engine.state.bucket import ALIGNMENT, BoxRun, Bucket, Piece, Storage
 from isoshard.engine.state.gathering import Gathering
 from isoshard.kernels.precision import cached_chunks, wide
 from isoshard.mesh.mesh import Mesh
@@ -43,7 +43,7 @@ class ShardedState:
         self.home = torch.device("cpu") if offload else mesh.device  # The masters lie here.
         units = [unit for stage in stages for unit in stage.units()]
         owners: dict[Weight, int] = {}
-        contents: dict[_Key, list[Run]] = defaultdict(list)
+        contents: dict[_Key, list[BoxRun]] = defaultdict(list)
         for index, unit in enumerate(units):
             for weight in unit.modules():
                 if isinstance(weight, Weight) and weight not in owners:
@@ -182,16 +182,16 @@ class ShardedState:
         self._leaving.append((bucket, False))
 
 
-def _runs(weight: Weight) -> Iterator[Run]:
+def _runs(weight: Weight) -> Iterator[BoxRun]:
     row = 0
     for _, alike in groupby(weight.boxes, key=lambda box: (box.holders, box.contributes)):
         boxes = list(alike)
         rows = slice(row, row + sum(box.shape[0] for box in boxes))
-        yield Run(weight, boxes, rows)
+        yield BoxRun(weight, boxes, rows)
         row = rows.stop
 
 
-def _key(run: Run, unit: int, mesh: Mesh, shard_weights: bool) -> _Key:
+def _key(run: BoxRun, unit: int, mesh: Mesh, shard_weights: bool) -> _Key:
     layout, scope = mesh.layout, run.weight.scope
     axes = ("ulysses", "cp", "fsdp") if scope == "expert" else ("ulysses", "cp", "fsdp", "ep")
     within = sorted(rank for holder in run.boxes[0].holders for rank in layout.peers(holder, *axes))

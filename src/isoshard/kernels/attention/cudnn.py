@@ -32,7 +32,7 @@ class Cudnn:
             return False
         if torch.cuda.get_device_capability(q.device) < (9, 0):
             return False
-        row = q.new_empty(q.shape[-1]).requires_grad_()  # only shapes are looked at
+        row = q.new_empty(q.shape[-1]).requires_grad_()  # Only shapes are looked at.
         query = row.expand(len(block.queries), q.shape[1], block.queries[0], -1)
         key = row.expand(len(block.keys), len(block.groups), block.keys[0], -1)
         options = torch.backends.cuda.SDPAParams(
@@ -53,9 +53,9 @@ class Cudnn:
     def backward(
         self, operands: list[Tensor], grad: Tensor, out: Tensor, summary: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
-        lse = summary.new_empty(*operands[0].shape[:3], 1)  # laid out as forward gives it
+        lse = summary.new_empty(*operands[0].shape[:3], 1)  # Forward lays it out so.
         lse.copy_(self._batch(summary)[..., :1])
-        unused = lse.new_empty((), dtype=torch.int64)  # the seed and offset of its own dropout
+        unused = lse.new_empty((), dtype=torch.int64)  # Its own dropout would want a seed and an offset.
         tensors = self._batch(grad), *operands, self._batch(out), lse, unused, unused
         # No bias, and no edges of runs: even empty ones would select the operator's ragged form.
         grads = cudnn_attention_backward(*tensors, None, None, None, *self._lengths, 0.0, self._is_causal)

@@ -21,7 +21,7 @@ def kernel_for(q: Tensor, block: AttentionBlock, has_dropout: bool, kernels: Ker
     if not has_dropout and Flash.takes(q):
         return Flash(block, q.device)
     if kernels.triton_attention and q.is_cuda:
-        from isoshard.kernels.attention.triton import Triton  # only GPUs have Triton
+        from isoshard.kernels.attention.triton import Triton  # Only GPUs have Triton.
 
         if Triton.takes(q):
             return Triton(block, q.device)

@@ -43,7 +43,7 @@ class Flash:
         self, operands: list[Tensor], grad: Tensor, out: Tensor, summary: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
         lse = summary[..., 0]
-        generator, unused = grad.new_zeros(2, dtype=torch.uint64), lse.new_empty(0)  # for its own dropout
+        generator, unused = grad.new_zeros(2, dtype=torch.uint64), lse.new_empty(0)  # These are for dropout.
         tensors = grad.contiguous(), *operands, out.contiguous(), lse.t().contiguous()
         grad_q, *by_keys = flash_attention_backward(
             *tensors, *self._arguments, generator, unused, **self._window

@@ -21,7 +21,7 @@ from isoshard.kernels.attention.interface import AttentionBlock, WindowSize
 from isoshard.kernels.upload import upload
 
 MIN_QUERIES, MAX_QUERIES, MAX_KEYS = 16, 256, 512
-TILE_ELEMENTS = 1 << 20  # enough to repay a product's cost per call, and few enough to stay in cache
+TILE_ELEMENTS = 1 << 20  # This many repay a product's cost per call, and stay in the cache.
 
 Integers = NDArray[np.int64]
 
@@ -39,7 +39,7 @@ class Slab(NamedTuple):
 
 class Tile(NamedTuple):
     keys: slice
-    edges: tuple[tuple[slice, Tensor], ...]  # columns that meet the mask, and 0 or minus infinity for them
+    edges: tuple[tuple[slice, Tensor], ...]  # These columns meet the mask, which is 0 or minus infinity.
 
     def hide(self, scores: Tensor) -> Tensor:
         """Set the scores that the mask hides to minus infinity, in place."""
@@ -50,7 +50,7 @@ class Tile(NamedTuple):
 
 class Band(NamedTuple):
     queries: Slab
-    tiles: list[Tile]  # the latest keys first
+    tiles: list[Tile]  # The latest keys come first.
 
 
 class Stack(NamedTuple):
@@ -61,15 +61,15 @@ class Stack(NamedTuple):
 class RowOrder(NamedTuple):
     """These indices map between the rows of ``[tokens * heads, d]`` and packed rows."""
 
-    sources: Tensor  # for each packed row; padding points one past the last row
-    places: Tensor  # for each row, among the packed
+    sources: Tensor  # Each packed row has one, and padding points one past the last row.
+    places: Tensor  # Each row has its place among the packed ones.
 
 
 class TilePlan(NamedTuple):
     stacks: list[Stack]
     queries: RowOrder
     keys: RowOrder
-    landmarks: tuple[Tensor, Tensor]  # for each query row, the rows of its own key and of its oldest
+    landmarks: tuple[Tensor, Tensor]  # These are the rows of each query's own key and of its oldest.
 
 
 class _Problem(NamedTuple):
@@ -82,7 +82,7 @@ class _Problem(NamedTuple):
     kv_head: int
 
 
-@lru_cache(maxsize=64)  # all layers ask for the same few, one for each hop of a ring
+@lru_cache(maxsize=64)  # All layers ask for the same few, one for each hop of a ring.
 def plan_tiles(block: AttentionBlock, dtype: torch.dtype, device: torch.device) -> TilePlan:
     groups, window_size = block.groups, block.window_size
     first_queries, first_keys, first_heads = ([0, *accumulate(x)][:-1] for x in (*block[:2], groups))
@@ -146,7 +146,8 @@ def _band_size(length: int, window_size: WindowSize) -> int:
     """Thin bands waste less on a diagonal and thick ones multiply faster."""
     if window_size == WindowSize(None, None):
         return _padded(math.ceil(length / math.ceil(length / MAX_QUERIES)))
-    if window_size.left is not None and window_size.right is not None:  # a window has a diagonal on each side
+    # A window has a diagonal on each side.
+    if window_size.left is not None and window_size.right is not None:
         length = min(length, max(window_size.left + window_size.right, 3 * 64))
     size = min(length // 3, math.isqrt(32 * length))
     return min(max(1 << size.bit_length() - 1, MIN_QUERIES), MAX_QUERIES)
@@ -168,7 +169,7 @@ class _Masker:
     def tiles(self, queries: range, depth: int) -> Iterator[Tile]:
         (before, after), rows = self._window_size, len(queries) * self._group
         oldest, end = 0, _padded(int(self._counts[:depth].max()))
-        covers = [(self._padding_start, self._padding[:depth])]  # each from a key on
+        covers = [(self._padding_start, self._padding[:depth])]  # Each covers from one key on.
         if after is not None:
             end = min(end, queries.stop + after)
             covers.append((queries.start + after, _triangle(True, self._group, *self._like)[:rows]))

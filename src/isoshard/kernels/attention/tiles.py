@@ -25,9 +25,10 @@ from isoshard.kernels.gemm.matmul import batched_matmul
 from isoshard.kernels.precision import wide
 from isoshard.kernels.softmax import LOG2_E
 
-_EXTRA = 2  # features; two bf16 numbers hold a shift to 16 bits
-KEPT_KEYS = 512  # weights this near a document's start are kept for backward: bounded memory for speed
-_SUMS_ALLOWED = 2.0**-8, 2.0**20  # beyond these, the scores that matter are too far from 0 for bf16
+_EXTRA = 2  # Two more bf16 features hold a shift to 16 bits.
+# Weights this near a document's start are kept for backward, which trades bounded memory for speed.
+KEPT_KEYS = 512
+_SUMS_ALLOWED = 2.0**-8, 2.0**20  # Beyond these, the scores that matter are too far from 0 for bf16.
 
 
 class Tiles:
@@ -70,7 +71,7 @@ class Tiles:
                 is_far = _pack_numbers(sums != allowed, self._plan.queries)
                 _set_shift(queries, self._largest_scores(queries, keys).where(is_far, _get_shift(queries)))
                 totals, kept = self._weighted_sums(operands, keep)
-        else:  # checking the sums would wait for the device
+        else:  # Checking the sums would wait for the device.
             _set_shift(queries, self._largest_scores(queries, keys))
             totals, kept = self._weighted_sums(operands, keep)
         operands += kept
@@ -106,7 +107,7 @@ class Tiles:
                     weights = kept.pop() if kept and _is_kept(band) else _weights(query, key, tile)
                     if survivors is None:
                         used, grad_weights = weights, batched_matmul(grad_out, value.mT)
-                    else:  # the mask comes between the product and the subtraction
+                    else:  # The mask comes between the product and the subtraction.
                         used = zero_dropped(weights, survivors)
                         grad_used = batched_matmul(grad_out[..., :size], value[..., :size].mT, scale)
                         grad_weights = zero_dropped(grad_used, survivors).sub_(grad_out[..., size, None])
@@ -151,7 +152,7 @@ class Tiles:
                 for tile in band.tiles:
                     scores = batched_matmul(query, stack.keys.of(keys)[: len(query), tile.keys].mT)
                     band.queries.of(largest).clamp_(min=tile.hide(scores).amax(dim=-1, keepdim=True))
-        return largest.squeeze(1).nan_to_num_(nan=math.nan, neginf=0)  # padding may see no key
+        return largest.squeeze(1).nan_to_num_(nan=math.nan, neginf=0)  # Padding may see no key.
 
     def _tiles(
         self, operands: list[Tensor], stack: Stack, band: Band
@@ -194,7 +195,7 @@ def _pack(x: Tensor, order: RowOrder, shift: Tensor | None = None) -> Tensor:
     """Put the rows of ``[tokens, heads, d]`` in the plan's order, each followed by ``shift`` or by -1."""
     tokens, heads, size = x.shape
     rows = x.new_empty(tokens * heads + 1, size + _EXTRA)
-    rows[-1] = 0  # for the padding
+    rows[-1] = 0  # The padding points here.
     rows[:-1, :size].unflatten(0, (tokens, heads)).copy_(x)
     if shift is None:
         rows[:, -1] = rows[:, -2] = -1

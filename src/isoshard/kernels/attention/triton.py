@@ -16,8 +16,8 @@ from isoshard.kernels.attention.interface import AttentionBlock, WindowSize, ser
 from isoshard.kernels.dropout import Mask, lowest_kept
 from isoshard.kernels.upload import constant, upload
 
-_SHARED_BYTES = 163 * 1024  # what an A100 allows a program, and every shape below fits in
-_FAR = 2**30  # beyond any token, yet a token's index added to it fits in 32 bits
+_SHARED_BYTES = 163 * 1024  # An A100 allows a program this much, and every shape below fits.
+_FAR = 2**30  # This is beyond any token, yet a token's index added to it fits in 32 bits.
 
 
 class _Shape(NamedTuple):
@@ -45,7 +45,7 @@ class Triton:
     def takes(q: Tensor) -> bool:
         if not q.is_cuda or not q.numel() or q.itemsize != 2 or q.shape[-1] > max(_SHAPES):
             return False
-        chip: Any = torch.cuda.get_device_properties(q.device)  # the stubs lack this field
+        chip: Any = torch.cuda.get_device_properties(q.device)  # The stubs lack this field.
         return chip.shared_memory_per_block_optin >= _SHARED_BYTES
 
     def prepare(
@@ -100,7 +100,7 @@ class Triton:
             )
 
 
-@lru_cache(maxsize=1024)  # every layer asks for the same; a ring has some for each hop
+@lru_cache(maxsize=1024)  # Every layer asks for the same; a ring has some for each hop.
 def _work(
     own: tuple[int, ...],
     others: tuple[int, ...],

@@ -51,7 +51,7 @@ def _tile(at: tensor, bounds: tl.tuple, STEP: constexpr, EDGE: constexpr) -> tl.
         at = tl.where(at < inner_start, at, at + inner_stop - inner_start)
         exist = tl.arange(0, STEP) < stop - at
     else:
-        exist = tl.full([STEP], True, tl.int1)  # a constant, so the compiler drops the masks made of it
+        exist = tl.full([STEP], True, tl.int1)  # The compiler drops the masks made of a constant.
     return at, exist
 
 
@@ -60,7 +60,7 @@ def _places(
     x: tensor, first: tensor, exist: tensor, head: tensor, HEADS: constexpr, SIZE: constexpr
 ) -> tl.tuple:
     tokens, features = tl.arange(0, exist.shape[0])[:, None], tl.arange(0, padded(SIZE))[None, :]
-    corner = x + (tl.cast(first, tl.int64) * HEADS + head) * SIZE  # only this needs 64 bits
+    corner = x + (tl.cast(first, tl.int64) * HEADS + head) * SIZE  # Only this needs 64 bits.
     mask = exist[:, None]
     if padded(SIZE) != SIZE:
         mask = mask & (features < SIZE)

@@ -20,7 +20,7 @@ from isoshard.kernels.precision import add_widened_
 from isoshard.torch_private import scaled_mm
 
 _VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
-_MULTIPLE = 16  # of the sizes that fp8 products take
+_MULTIPLE = 16  # An fp8 product's sizes must be multiples of this.
 
 
 class _Operand(NamedTuple):

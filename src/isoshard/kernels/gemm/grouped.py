@@ -14,7 +14,7 @@ from isoshard.kernels.gemm.matmul import add_matmul_, matmul
 from isoshard.kernels.precision import add_widened_
 from isoshard.kernels.upload import upload
 
-_ROW_MULTIPLE = 16  # oneDNN generates a kernel for each new shape, and GPUs need aligned groups
+_ROW_MULTIPLE = 16  # oneDNN generates a kernel for each new shape, and GPUs need aligned groups.
 
 
 class Grouped(Products):

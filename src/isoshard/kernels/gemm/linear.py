@@ -11,7 +11,7 @@ from isoshard.kernels.gemm.matmul import add_matmul_, matmul
 
 
 class Products:
-    is_by_row = True  # whether any of the rows can be taken without the rest
+    is_by_row = True  # Then any of the rows can be taken without the rest.
 
     def __init__(self, kernels: KernelChoice) -> None:
         self.kernels = kernels

@@ -15,7 +15,7 @@ from torch import Tensor
 from isoshard.kernels.choice import PLAIN, KernelChoice
 from isoshard.kernels.precision import add_widened_
 
-_ONEDNN_MULTIPLIES = 1 << 20  # smaller products do not repay its cost per call
+_ONEDNN_MULTIPLIES = 1 << 20  # Smaller products do not repay its cost per call.
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, kernels: KernelChoice = PLAIN) -> Tensor:

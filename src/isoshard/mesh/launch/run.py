@@ -37,7 +37,7 @@ def run(
     """
     layout = Layout.parse(layout) if isinstance(layout, str) else layout
     device = choose_device(device)
-    timeout_seconds()  # a bad setting is refused before any rank starts
+    timeout_seconds()  # A bad setting is refused before any rank starts.
 
     def task(job: Job) -> T:
         return main(Mesh(layout, job), *args, **kwargs)

@@ -31,11 +31,11 @@ from isoshard.mesh.heartbeat import Heartbeat
 from isoshard.mesh.job import Job
 from isoshard.mesh.machine import cores, keep_freed_memory
 
-_CAUSE_SECONDS = 2.0  # how long a rank that lost a peer lets the peer's own failure arrive first
+_CAUSE_SECONDS = 2.0  # A rank that lost a peer waits this long for the peer's own failure.
 
 
 def supervise(folder: Path, ranks: int, device: str) -> int:
-    gc.freeze()  # or each full collection in a rank walks, and so copies, all of PyTorch's objects
+    gc.freeze()  # Otherwise a rank's full collection walks, and so copies, all of PyTorch's objects.
     fork = multiprocessing.get_context("fork")
     processes: list[BaseProcess] = []
     running: dict[int, int] = {}
@@ -132,15 +132,15 @@ def _report(error: Exception) -> bytes:
     try:
         report = cloudpickle.dumps((error, trace))
         pickle.loads(report)
-    except Exception:  # not every exception survives pickling
+    except Exception:  # Not every exception survives pickling.
         return pickle.dumps((RunError(repr(error)), trace))
     return report
 
 
 def main() -> None:
-    del sys.argv[0]  # the ranks see the caller's arguments
+    del sys.argv[0]  # The ranks see the caller's arguments.
     try:
         job = pickle.load(sys.stdin.buffer)
-    except EOFError:  # the caller has gone
+    except EOFError:  # The caller has gone.
         os._exit(1)
-    os._exit(supervise(*job))  # tearing PyTorch down takes a noticeable while and has nothing to save
+    os._exit(supervise(*job))  # Tearing PyTorch down takes a noticeable while and has nothing to save.

@@ -22,8 +22,8 @@ class Transport(Protocol):
     where ``x`` may be ``out`` and only the root's ``out`` means anything afterwards.
     """
 
-    overlaps: bool  # whether the work goes on while the caller computes
-    widens: bool  # whether a sum's terms travel in the sum's dtype, and not in their own
+    overlaps: bool  # Then the work goes on while the caller computes.
+    widens: bool  # Then a sum's terms travel in the sum's dtype, and not in their own.
 
     def all_reduce(self, note: bytes, out: Tensor, x: Tensor) -> Sequence[Work]: ...
 

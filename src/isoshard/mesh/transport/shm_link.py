@@ -22,7 +22,7 @@ from isoshard.errors import PeerLostError, RunError
 from isoshard.mesh.calls import NOTE_BYTES, make_note, require_agreement, words_of
 from isoshard.mesh.machine import cores
 
-_SPIN_SECONDS = 0.005  # waking from sleep takes longer than a small collective
+_SPIN_SECONDS = 0.005  # Waking from sleep takes longer than a small collective.
 
 
 class Link:

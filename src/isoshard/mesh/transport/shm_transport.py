@@ -22,11 +22,11 @@ from isoshard.errors import RunError
 from isoshard.mesh.layout import even_sizes
 from isoshard.mesh.transport.shm_link import Link
 
-OUTBOX_BYTES = 1 << 20  # small enough to stay in cache between the write and the read
-_DIRECT_BYTES = 1 << 17  # below this, a second barrier costs more than every rank summing everything
+OUTBOX_BYTES = 1 << 20  # This much stays in the cache between the write and the read.
+_DIRECT_BYTES = 1 << 17  # Below this, a second barrier costs more than every rank summing everything.
 
 Operation = Callable[..., Tensor]
-_Memory = ctypes.c_ubyte * (1 << 46)  # one type for all tensors, cut to size, as making a type is slow
+_Memory = ctypes.c_ubyte * (1 << 46)  # Making a type is slow, so this one serves all tensors.
 
 
 class SharedMemoryTransport:

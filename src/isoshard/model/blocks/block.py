@@ -25,7 +25,7 @@ class _Summable:
 
 @dataclass(frozen=True)
 class WeightCount(_Summable):
-    """A count of weights' elements."""
+    """These numbers count weights' elements."""
 
     held: float = 0  # The fullest rank of the tensor axis holds these.
     copies: float = 0  # All the ranks of that axis hold these together.

@@ -19,7 +19,7 @@ _KEYS = {
 
 
 def read_rotary(config: Settings, head_size: int, layer_type: str | None = None) -> Rotary:
-    """Of one ``layer_type``, if they go by that. They are computed in fp32, as the model learnt them."""
+    """Return the frequencies, of one ``layer_type`` if they differ, in fp32 as the model learnt them."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     if head_size % 2:

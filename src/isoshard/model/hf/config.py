@@ -15,7 +15,7 @@ _SCORING = "ForSequenceClassification"
 
 
 def read_config(path: Path) -> tuple[Architecture, torch.dtype]:
-    """The architecture, and the dtype that the config gives for its weights."""
+    """Return the architecture, and the dtype that the config gives for its weights."""
     try:
         config = parse_config(path)
         is_scoring = [name.endswith(_SCORING) for name in config.architectures or ()] == [True]
@@ -44,7 +44,7 @@ def _label_names(id2label: dict[int, str]) -> tuple[str, ...]:
 
 
 def parse_config(path: Path) -> Any:
-    from transformers import CONFIG_MAPPING  # slow to import, and a rank that is handed its model never does
+    from transformers import CONFIG_MAPPING  # This is slow, and a rank that is handed its model is spared it.
 
     try:
         values = json.loads(path.read_bytes())

@@ -25,7 +25,7 @@ DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a safetensors file. It may be one expert's part of the stack that lies under ``key``."""
+    """This tensor lies in a safetensors file, perhaps as one expert's part of the stack under ``key``."""
 
     file: Path
     key: str

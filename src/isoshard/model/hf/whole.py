@@ -17,7 +17,7 @@ _MERGED_ROWS = 256
 
 
 class Global(NamedTuple):
-    """The description of a whole tensor of the model. A matrix is ``[outputs, inputs]``."""
+    """This describes a whole tensor of the model. A matrix is ``[outputs, inputs]``."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype  # The source has it in this dtype.

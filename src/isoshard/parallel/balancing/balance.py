@@ -66,7 +66,7 @@ def balance(kinds: Tensor | Sequence[int], axis: Axis, *, replicated: bool = Fal
     if (quotas != counts).any():
         moves = Moves(sent.sum(axis=1).tolist(), received.sum(axis=1).tolist())
         route = Route(axis, moves, leaving, Permutation.sorting(_labels(values, received).to(axis.device)))
-    dtype = torch.int64 if given.is_floating_point() else given.dtype  # an empty list is taken for floats
+    dtype = torch.int64 if given.is_floating_point() else given.dtype  # An empty list is taken for floats.
     return Balance(_labels(values, quotas[axis.rank, None]).to(axis.device, dtype), len(own), route)
 
 

@@ -14,7 +14,7 @@ class Heads(NamedTuple):
     """These are consecutive query heads, from number ``first``, and the KV heads that serve them (GQA)."""
 
     first: int
-    groups: tuple[int, ...]  # how many of the query heads each KV head serves
+    groups: tuple[int, ...]  # Each KV head serves this many of the query heads.
 
     def split(self, qkv: Tensor, head_size: int) -> tuple[Tensor, ...]:
         """Split rows of these heads' queries, keys and values into three of ``[tokens, heads, d]``."""

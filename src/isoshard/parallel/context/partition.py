@@ -18,7 +18,7 @@ from isoshard.kernels.attention.interface import WindowSize
 from isoshard.kernels.upload import upload
 from isoshard.mesh.layout import even_sizes
 
-TOLERANCE = 1.03  # the busiest rank's tokens, and its attention work, over the mean
+TOLERANCE = 1.03  # The busiest rank's tokens, and its attention work, may be this times the mean.
 
 
 class DocumentSpan(NamedTuple):
@@ -57,7 +57,7 @@ class TokenSpans:
         return _coordinates(self, device)
 
 
-RingSpans = tuple[TokenSpans, ...]  # by rank of the ring
+RingSpans = tuple[TokenSpans, ...]  # Each rank of the ring has one.
 
 
 @lru_cache(maxsize=64)

@@ -30,14 +30,14 @@ class Visit(NamedTuple):
 
 class Hop(NamedTuple):
     steps: int
-    sent: Tensor  # rows of this rank's keys
-    positions: Tensor  # of the keys that arrive
+    sent: Tensor  # These are rows of this rank's keys.
+    positions: Tensor  # The keys that arrive have these.
     visits: list[Visit]
 
 
 class RingPlan(NamedTuple):
     own: AttentionBlock  # Every query meets the keys beside it, so that each has a first result.
-    hops: list[Hop]  # from hop 0, with what is left of its own keys; none if no document is cut
+    hops: list[Hop]  # Hop 0 has what is left of its own keys. If no document is cut, there is no hop.
 
 
 class _Run(NamedTuple):
@@ -121,14 +121,14 @@ def _between(queries: _Run, keys: _Run, window_size: WindowSize) -> Iterator[_Pa
     if side is None:
         found = [(a, b, c, d, EVERYTHING)]
     elif d <= a:
-        first, stop = max(a, c + side + 1), min(b, d + side)  # the queries that see only the later keys
+        first, stop = max(a, c + side + 1), min(b, d + side)  # These queries see only the later keys.
         found = [
             (a, min(b, first), c, d, EVERYTHING),
             (first, stop, first - side, stop - side, WindowSize(0, None)),
             (first, stop, stop - side, d, EVERYTHING),
         ]
     else:
-        first, stop = max(a, c - side), min(b, d - 1 - side)  # the queries that see only the earlier keys
+        first, stop = max(a, c - side), min(b, d - 1 - side)  # These queries see only the earlier keys.
         found = [
             (first, stop, c, first + side, EVERYTHING),
             (first, stop, first + side, stop + side, WindowSize(None, 0)),

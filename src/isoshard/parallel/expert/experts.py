@@ -57,7 +57,8 @@ class ExpertParallel:
         def count() -> tuple[Tensor]:
             mine = _histogram(choices.flatten(), experts)[None]
             along_axis = axis.gather(mine, [1] * axis.size).wait()[None]
-            return (joined.gather(along_axis, [1] * joined.size).wait().cpu(),)  # the layer's one wait
+            # This is the layer's one wait.
+            return (joined.gather(along_axis, [1] * joined.size).wait().cpu(),)
 
         counts = remembered("routing", count)[0].numpy()
         arriving = counts[:, :, cut.own.start : cut.own.stop]
@@ -95,7 +96,7 @@ class Router(nn.Module):
             slopes = self._slopes(choices, tokens).to(exact)
             loss = (probabilities.detach() * slopes).sum()
             probabilities = _AddGradient.apply(probabilities, slopes * routing.balancing)
-        if tp.features.rank == tp.copies.rank == 0:  # the others have the same tokens
+        if tp.features.rank == tp.copies.rank == 0:  # The others have the same tokens.
             tokens.tallies[self.prefix] = torch.cat(
                 [loss[None].double(), _histogram(choices.flatten(), routing.experts)]
             )

@@ -23,7 +23,7 @@ from isoshard.torch_private import tree_flatten, tree_leaves, tree_unflatten
 
 T = TypeVar("T")
 
-_MARK = "isoshard.stash"  # in the metadata of the graph nodes that end a checkpoint
+_MARK = "isoshard.stash"  # The graph nodes that end a checkpoint have this in their metadata.
 _SEARCHED_NODES = 64
 
 
@@ -80,7 +80,7 @@ def checkpoint_call(
             given, named = tree_unflatten([x if n is None else again[n] for n, x in template], structure)
         return fn(*given, **named)
 
-    devices = [x.new_empty(0) for x in moved]  # tell PyTorch whose generators and autocast to replay
+    devices = [x.new_empty(0) for x in moved]  # These tell PyTorch whose generators to replay.
     stayed = tensors[len(moved) :]
     return checkpoint(run, devices, *stayed, use_reentrant=False, **options)
 

@@ -28,9 +28,10 @@ from isoshard.parallel.recompute.stash import Stash
 from isoshard.parallel.tensor.interface import TensorParallel
 from isoshard.parallel.tokens import Tokens
 
-TILE_TOKENS = 2048  # on a CPU; a GPU needs larger products and takes four times as many
+TILE_TOKENS = 2048  # This is for a CPU. A GPU needs larger products, and takes four times as many.
 
-_KEPT: dict[str, tuple[Kind, ...]] = {"most": ("attention", "routing"), "full": ()}  # from a first run
+# A first run leaves these.
+_KEPT: dict[str, tuple[Kind, ...]] = {"most": ("attention", "routing"), "full": ()}
 
 TokenWise = Callable[[Tensor, Tokens], Tensor]
 
@@ -48,8 +49,8 @@ class RecomputePolicy:
         self._is_offloaded = offload and copies.device.type == "cuda"
         device = torch.device("cpu") if self._is_offloaded else copies.device
         self._workspace = Workspace(device, pinned=self._is_offloaded)
-        self.slot = 0  # passes that wait for backward at the same time need different ones
-        self.used_bytes = 0  # of the buffer, on the device
+        self.slot = 0  # Passes that wait for backward at the same time need different ones.
+        self.used_bytes = 0  # The buffer takes this much of the device.
         self._free: list[Tensor] = []
         self._latest: Stash | None = None
 

@@ -62,7 +62,7 @@ class _Item:
         if self._shard.device == x.device:
             self._shard.copy_(shard)
             return
-        shard = shard.clone()  # the caller may change the original before the side stream reads it
+        shard = shard.clone()  # The caller may change the original before the side stream reads it.
         side.wait_stream(self._devices.current_stream(x.device))
         with self._devices.stream(side):
             self._shard.copy_(shard, non_blocking=True)

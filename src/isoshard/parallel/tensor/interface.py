@@ -16,7 +16,7 @@ from isoshard.parallel.weights import Box, Fill, Region, Scope, Weight, boxes_of
 
 @dataclass(frozen=True)
 class Cut:
-    """An inner dimension (heads, MLP units) in ``spans``, of which one is this rank's."""
+    """An inner dimension (heads, MLP units) is cut into ``spans``, of which one is this rank's."""
 
     spans: tuple[range, ...]
     index: int
@@ -35,33 +35,33 @@ class Cut:
         return self.spans[-1].stop
 
     def times(self, width: int) -> "Cut":
-        """The same cut, with ``width`` features in place of each unit."""
+        """Return the same cut, with ``width`` features in place of each unit."""
         return Cut(tuple(range(span.start * width, span.stop * width) for span in self.spans), self.index)
 
 
 @dataclass(frozen=True)
 class Hidden:
-    """The dimension of the residual stream."""
+    """This is the dimension of the residual stream."""
 
     total: int
 
 
 @dataclass(frozen=True)
 class Whole:
-    """A dimension that no layout cuts, such as the features of one head."""
+    """No layout cuts this dimension, such as the features of one head."""
 
     total: int
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The token ids, which every layout cuts evenly over all its ranks."""
+    """Every layout cuts the token ids evenly over all its tensor ranks."""
 
     total: int
 
 
 Dimension = Cut | Hidden | Whole | Vocabulary
-Part = tuple[str, tuple[Dimension, ...]]  # of a global tensor; parts of one name are stacked in it
+Part = tuple[str, tuple[Dimension, ...]]  # Parts of one name are stacked in one global tensor.
 
 
 class Exchange(Protocol):
@@ -90,30 +90,30 @@ class TensorParallel(Protocol):
 
     @property
     def kernels(self) -> KernelChoice:
-        """The kernels that its products, and the layers built on it, run."""
+        """Its products, and the layers built on it, run these kernels."""
 
     @property
     def features(self) -> Axis:
-        """The ranks that hold the other features of this rank's hidden tokens."""
+        """These ranks hold the other features of this rank's hidden tokens."""
 
     @property
     def copies(self) -> Axis:
-        """The ranks whose hidden activations are the same as this one's."""
+        """These ranks have the same hidden activations as this one."""
 
     @property
     def holders(self) -> Axis:
-        """The ranks that hold the same features of other hidden tokens."""
+        """These ranks hold the same features of other hidden tokens."""
 
     @property
     def sequence(self) -> Axis:
-        """The holders whose tokens are joined in inner activations: all of them, or only this one."""
+        """These holders' tokens are joined in inner activations: all of them, or only this one."""
 
     @property
     def columns(self) -> Axis:
-        """The ranks that split an inner dimension: a whole line, or one row of a grid."""
+        """These ranks split an inner dimension: a whole line, or one row of a grid."""
 
     def weight(self, parts: Sequence[Part], fill: Fill, scope: Scope = "layer") -> Weight:
-        """This rank's share of each of the ``parts``, stacked along dimension 0."""
+        """Return this rank's boxes of each of the ``parts``, stacked along dimension 0."""
 
     def exchange(self, hidden: Hidden) -> Exchange:
         """Return the way between hidden activations and a vocabulary-parallel table."""
@@ -121,7 +121,7 @@ class TensorParallel(Protocol):
     def project(
         self, x: Tensor, weight: Weight, source: Hidden | Cut, target: Hidden | Cut, rows: Rows
     ) -> Tensor:
-        """``x @ weight.T``, from hidden to inner, inner to hidden, or hidden to hidden."""
+        """Return ``x @ weight.T``, from hidden to inner, inner to hidden, or hidden to hidden."""
 
 
 def own_features(tp: TensorParallel, hidden: Hidden) -> range:
@@ -137,7 +137,7 @@ def place_weight(
     region_of: Callable[[tuple[Dimension, ...], int], Region],
     used_alike: bool = False,
 ) -> Weight:
-    """The weight whose parts lie at ``region_of(dimensions, i)`` on each member i of ``axis``."""
+    """Return the weight whose parts lie at ``region_of(dimensions, i)`` on each member i of ``axis``."""
     me, rows = axis.ranks[axis.rank], 0
     boxes: list[Box] = []
     shapes: dict[str, tuple[int, ...]] = {}

@@ -11,7 +11,7 @@ from isoshard import collectives
 from isoshard.parallel.tensor.interface import Cut, Hidden, TensorParallel, Whole
 from isoshard.parallel.tokens import Rows
 
-DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # after a projection's name, as PEFT has them
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # PEFT puts these after a projection's name.
 
 
 def row_name(table: str, token: int) -> str:
@@ -62,6 +62,7 @@ class Adapter(nn.Module):
         self.heights = [sum(box.shape[0] for box in self.up.boxes if box.name == name + UP) for name in names]
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        """Map ``[tokens, inputs]`` to the update, ``[tokens, outputs]``, through ``[tokens, rank]``."""
         tp, middle = self.tp, x @ self.down().t()
         sizes = rows.sizes if tp.sequence.size > 1 else [len(middle)]
         # Every rank along ``features`` has a term of the sum, and then makes its own use of it.

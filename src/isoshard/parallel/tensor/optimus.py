@@ -27,7 +27,7 @@ from isoshard.parallel.weights import Fill, Region, Scope, Weight
 
 @dataclass(frozen=True)
 class TensorParallel2D:
-    axis: Axis  # all of the grid, row after row
+    axis: Axis  # It has all of the grid, row after row.
     grid: Grid
     kernels: KernelChoice
     is_frozen: Callable[[str], bool]

@@ -32,7 +32,7 @@ from isoshard.mesh.mesh import Grid
 
 class _Panel(NamedTuple):
     owner: int
-    columns: slice  # of the owner's block
+    columns: slice  # These are within the owner's block.
 
 
 class Panels:
