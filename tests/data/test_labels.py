@@ -24,6 +24,7 @@ def labels_of(data):
     [
         (("spam", "ham", "spam", "eggs"), (), ("eggs", "ham", "spam"), [2, 1, 2, 0]),
         ((3, 0, 1.0), (), ("0", "1", "2", "3"), [3, 0, 1]),
+        (("café", " cafe\u0301 ", "bar"), (), ("bar", "café"), [1, 1, 0]),
         ((True, False), (), ("0", "1"), [1, 0]),
         (("ham", 0), ("spam", "ham", "eggs"), ("spam", "ham", "eggs"), [1, 0]),
         ((1, "2"), ("1", "2"), ("1", "2"), [0, 1]),
@@ -116,6 +117,12 @@ def test_a_model_with_a_scoring_head_brings_its_classes(load, model):
     edit_config(model, architectures=["LlamaForSequenceClassification"], id2label={0: "spam", 1: "ham"})
     data, _ = load(*texts("ham", 0), objective="classify")
     assert (data.label_names, labels_of(data)) == (("spam", "ham"), [1, 0])
+
+
+@pytest.mark.parametrize("label", ["SPAM", "spam."])
+def test_a_second_spelling_of_a_label_is_refused(load, label):
+    with pytest.raises(InputError, match=f"line 3: the label '{label}' is nearly the earlier 'spam'"):
+        load(*texts("spam", "ham", label), objective="classify")
 
 
 def test_one_class_is_refused(load):
