@@ -16,7 +16,6 @@ from isoshard.data.documents import RATING, Dataset, Document, Place
 from isoshard.data.fitting import Completions, Fitter
 from isoshard.data.formats.comparisons import RatedRow
 from isoshard.data.formats.encode import Encoded, Encoder, Part, size_of
-from isoshard.data.formats.labels import Classes
 from isoshard.data.formats.rows import read_rows
 from isoshard.data.formats.text_chunks import TextChunk
 from isoshard.data.model_facts import ModelFacts
@@ -37,8 +36,8 @@ def write_dataset(
     label_names: Sequence[str],
 ) -> dict[str, Any]:
     """Write the documents of ``paths`` and return their totals. Plain text is cut into ``piece`` tokens."""
-    classes, file_numbers = Classes(label_names), {path: number for number, path in enumerate(paths)}
-    encoder, fitter = Encoder(model, objective, classes), Fitter(model, seq_len)
+    file_numbers = {path: number for number, path in enumerate(paths)}
+    encoder, fitter = Encoder(model, objective, label_names), Fitter(model, seq_len)
     with ExitStack() as stack:
         writer = _Writer([stack.enter_context(open(folder / name, "wb")) for name in Dataset.FILES])
         for place, row in _rows(paths, encoder, piece):
@@ -56,10 +55,10 @@ def write_dataset(
         raise InputError(f"{files}: no row has a target to learn from ({_why_no_target(counts, seq_len)})")
     names: tuple[str, ...] = ()
     if encoder.objective == "classify":
-        names = classes.names()
+        names = encoder.classes.names()
         if len(names) < 2:
             raise InputError(f"{files}: there is only the label {names[0]!r:.60}, but two or more are needed")
-        _renumber(folder / Dataset.RATINGS_FILE, classes.final_numbers())
+        _renumber(folder / Dataset.RATINGS_FILE, encoder.classes.final_numbers())
     # Run folders keep the digest, so what goes into it can never change. Plain rows add nothing here.
     for name in (Dataset.RATINGS_FILE, Dataset.LOGPROBS_FILE):
         with open(folder / name, "rb") as file:

@@ -58,8 +58,8 @@ def size_of(part: Part) -> int:
 class Encoder:
     """It encodes rows for one model and one objective. It loads the tokenizer only if a row needs it."""
 
-    def __init__(self, model: ModelFacts, objective: str, classes: Classes) -> None:
-        self._model, self._check, self._classes = model, ObjectiveCheck(objective), classes
+    def __init__(self, model: ModelFacts, objective: str = "sft", label_names: Sequence[str] = ()) -> None:
+        self._model, self._check, self.classes = model, ObjectiveCheck(objective), Classes(label_names)
         self._chat_encoders: dict[str, ChatEncoder] = {}
 
     @property
@@ -129,7 +129,7 @@ class Encoder:
         return part
 
     def _labelled(self, fields: Fields) -> RatedRow[Single]:
-        name, label = labelled_field(fields), [float(self._classes.number(label_of(fields)))]
+        name, label = labelled_field(fields), [float(self.classes.number(label_of(fields)))]
         if name == "input_ids":
             tokens = {one: fields[one] for one in (name, "attention_mask", "token_type_ids") if one in fields}
             documents = token_documents(tokens, self._model.causal, self._model.has_token_types)
