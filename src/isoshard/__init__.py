@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from isoshard.engine.model import Model
     from isoshard.engine.optim.optimizer import Optimizer
     from isoshard.engine.stock import ContextParallel
+    from isoshard.engine.teacher import Teacher
     from isoshard.mesh.axis import Axis
     from isoshard.mesh.launch.run import run
     from isoshard.mesh.mesh import Mesh
@@ -39,6 +40,7 @@ __all__ = [
     "Optimizer",
     "Row",
     "RunError",
+    "Teacher",
     "Verdict",
     "balance",
     "collectives",
@@ -63,6 +65,7 @@ _HOMES = {
     "Model": "engine.model",
     "Optimizer": "engine.optim.optimizer",
     "Row": "data.documents",
+    "Teacher": "engine.teacher",
     "Verdict": "commands.verdict",
     "balance": "parallel.balancing.balance",
     "load_data": "commands.load_data",

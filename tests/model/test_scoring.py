@@ -139,6 +139,20 @@ def test_a_new_head_under_a_layout_in_peft_and_from_a_run(on_ranks, tmp_path, fa
     assert_steps_match(result, (value, norm, renamed), 1e-9)
 
 
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}], ids=["full", "lora"])
+def test_a_new_head_resumes_under_another_layout(on_ranks, tmp_path, lora):
+    def resumed(mesh, source, checkpoints, documents):
+        model = isoshard.Model(source, mesh, precision="fp64", seed=1, **lora)
+        with isoshard.Checkpoints(checkpoints, isoshard.Optimizer(model, lr=0.3, kind="sgd")) as store:
+            store.restore()
+        return model.scores(documents)
+
+    source = ModelFolder.open(make_model(tmp_path / "source", "bert")).with_scoring_head(NAMES)
+    expected, _ = isoshard.run(ranks.scored, "dp=1", source, tmp_path, GROUPS, **lora)[0]
+    for scores in on_ranks(resumed, "pp=2,tp=2x2", source, tmp_path / "run" / "checkpoints", DOCUMENTS):
+        torch.testing.assert_close(scores, expected, rtol=1e-9, atol=1e-12)
+
+
 def test_a_stored_pooler_is_kept_and_a_stored_head_must_be_whole(tmp_path):
     def weights(mesh, source, **options):
         return dict(isoshard.Model(source, mesh, precision="fp64", **options).weights())

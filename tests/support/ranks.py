@@ -149,3 +149,15 @@ def scored(mesh, source, out, groups, **options):
     assert model.evaluate(groups, score_loss) == pytest.approx(value, rel=1e-12)
     assert model.targets == len(scores)
     return scores, (value, optimizer.step(), gradients)
+
+
+def distilled(mesh, folder, teacher_folder, documents, precision="fp64", chunk_logits=1 << 25, **options):
+    """As ``step``, with a teacher."""
+    model = isoshard.Model(folder, mesh, precision=precision, **options)
+    teacher = isoshard.Teacher(teacher_folder, model)
+    assert all(b.is_frozen and b.master.dtype is b.values.dtype for b in teacher.state.buckets)
+    with mock.patch.multiple("isoshard.parallel.tensor.loss", CHUNK_LOGITS=chunk_logits, LEAST_ROWS=1):
+        evaluated, loss = model.evaluate(documents, teacher), model.backward(documents, teacher)
+    assert evaluated == pytest.approx(loss, rel=1e-12)
+    gradients = dict(model.gradients())
+    return loss, isoshard.Optimizer(model, lr=0).step(), gradients

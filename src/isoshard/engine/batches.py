@@ -20,6 +20,7 @@ from isoshard.parallel.balancing.transfers import fair_quotas, transfers
 from isoshard.parallel.context.partition import TokenSpans, place
 from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.route import Moves
+from isoshard.parallel.tensor.loss import ChunkedLogits
 from isoshard.parallel.tokens import Logits, Rows, Tokens
 
 Groups = Mapping[int, list[Example]]  # The keys are the groups' numbers in their step.
@@ -94,6 +95,10 @@ class _Predictions(NamedTuple):
     def cross_entropy(self, scale: float) -> Tensor:
         assert not isinstance(self.logits, Tensor)
         return self.logits.summed_loss(scale)
+
+    def divergence(self, scale: float) -> Tensor:
+        assert isinstance(self.logits, ChunkedLogits)
+        return self.logits.divergence(scale)
 
     def sum_over_groups(self, loss: GroupLoss) -> Tensor:
         own = self.logits if isinstance(self.logits, Tensor) else self.logits.logprobs()

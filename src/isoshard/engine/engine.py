@@ -10,12 +10,14 @@ from isoshard.data.documents import Document
 from isoshard.engine.batches import Groups, Step, to_tokens
 from isoshard.engine.pipeline import Gradients, Pipeline
 from isoshard.engine.step_plan import plan_step
+from isoshard.engine.teacher import Teacher
 from isoshard.errors import InputError
 from isoshard.kernels.gemm.matmul import exact_sums
 from isoshard.kernels.precision import wide
 from isoshard.kernels.random import key_of
 from isoshard.model.hf.tokenizer import MaskTokens
 from isoshard.model.network import Stage, Traits
+from isoshard.objectives.distill import distillation
 from isoshard.objectives.examples import to_example
 from isoshard.objectives.interface import GroupLoss, Objective
 from isoshard.options import ModelOptions
@@ -24,6 +26,7 @@ from isoshard.parallel.tokens import Tokens
 from isoshard.planning.search import default_micro_tokens
 
 Batch = Sequence[Document] | Sequence[Sequence[Document]]
+Loss = GroupLoss | Teacher | None
 
 
 class Engine:
@@ -51,17 +54,17 @@ class Engine:
         self.aux_loss: float | None = None
         self.expert_tokens: list[list[int]] | None = None
 
-    def backward(self, batch: Batch, loss: GroupLoss | None = None, *, dropout: bool = True) -> float | None:
+    def backward(self, batch: Batch, loss: Loss = None, *, dropout: bool = True) -> float | None:
         """Take the gradient of a step's loss, in place of any earlier one, and return the loss.
 
-        That is the documents' mean cross-entropy or, for groups of documents, the sum of ``loss`` over the
-        groups. A step without targets has none. The gradient includes the balancing loss's, which is off
-        when ``dropout`` is.
+        That is the targets' mean cross-entropy, or their mean divergence from a ``Teacher``, or the sum of a
+        function ``loss`` over groups of documents. A step without targets has none. The gradient includes
+        the balancing loss's, which is off when ``dropout`` is.
         """
         return self.start_backward(batch, loss, dropout=dropout)()
 
     def start_backward(
-        self, batch: Batch, loss: GroupLoss | None = None, *, dropout: bool = True
+        self, batch: Batch, loss: Loss = None, *, dropout: bool = True
     ) -> Callable[[], float | None]:
         """Do ``backward`` without waiting for the device. Calling the result waits, and gives the loss."""
         groups, key = self._groups(batch, loss), key_of(self.options.seed, self.step) if dropout else None
@@ -72,7 +75,7 @@ class Engine:
         if not self.targets:
             return lambda: None
         with torch.enable_grad(), exact_sums():
-            total = self._total(self._pipeline.train(micro_batches))
+            total = self._total(self._pipeline.train(micro_batches, _teacher(loss)))
         tallies = self._tallies(micro_batches)
 
         def read() -> float:
@@ -84,7 +87,7 @@ class Engine:
 
         return read
 
-    def evaluate(self, batch: Batch, loss: GroupLoss | None = None) -> float | None:
+    def evaluate(self, batch: Batch, loss: Loss = None) -> float | None:
         """Return the loss that ``backward`` would, but without dropout and without a gradient."""
         total = self._forward(self._examples(self._groups(batch, loss), None), loss)
         return total.item() if self.targets else None
@@ -117,16 +120,25 @@ class Engine:
         return list(mesh.world.sum(found).wait().split(sizes)) if sizes else []
 
     @torch.no_grad()
-    def _forward(self, groups: Groups, loss: GroupLoss | None) -> Tensor:
+    def _forward(self, groups: Groups, loss: Loss) -> Tensor:
         with exact_sums():
-            return self._total(self._pipeline.evaluate(self._micro_batches(groups, loss, None)))
+            return self._total(
+                self._pipeline.evaluate(self._micro_batches(groups, loss, None), _teacher(loss))
+            )
 
-    def _groups(self, batch: Batch, loss: GroupLoss | None) -> list[Sequence[Document]]:
+    def _groups(self, batch: Batch, loss: Loss) -> list[Sequence[Document]]:
         groups = [[item] if isinstance(item, Document) else item for item in batch]
         if loss is None and self.traits.labels:
             raise InputError("a model with a scoring head has no loss of its own; give loss=")
-        if loss is None and any(len(group) != 1 for group in groups):
-            raise InputError("groups of documents need a loss; give loss=, or a flat list of documents")
+        if not callable(loss) and any(len(group) != 1 for group in groups):
+            raise InputError(
+                "groups of documents need a loss; give loss= a function, or a flat list of documents"
+            )
+        if teacher := _teacher(loss):
+            if teacher.student is not self:
+                raise InputError("the teacher was made for another model; make a Teacher for this one")
+            for (document,) in groups:
+                teacher.require_fit(document)
         return groups
 
     def _examples(self, groups: Sequence[Sequence[Document]], step_key: int | None) -> Groups:
@@ -138,15 +150,12 @@ class Engine:
         self.targets = sum(example.targets for group in examples.values() for example in group)
         return examples
 
-    def _micro_batches(self, groups: Groups, loss: GroupLoss | None, step_key: int | None) -> list[Tokens]:
-        scale, mesh, cost = 1 / max(self.targets, 1), self.mesh, self.traits.cost
-        objective: Objective = (
-            (lambda x: x.sum_over_groups(loss)) if loss else lambda x: x.cross_entropy(scale)
-        )
+    def _micro_batches(self, groups: Groups, loss: Loss, step_key: int | None) -> list[Tokens]:
+        objective, mesh, cost = _objective(loss, max(self.targets, 1)), self.mesh, self.traits.cost
         tokens = sum(len(example) for group in groups.values() for example in group)
         step = Step(objective, step_key, tokens, self.targets)
-        # Under the plain loss, a document without targets matters only to the balancing loss.
-        needs_all = loss is not None or self.traits.has_balancing_loss
+        # Under a mean over the targets, a document without targets matters only to the balancing loss.
+        needs_all = callable(loss) or self.traits.has_balancing_loss
         useful = [item for item in groups.items() if needs_all or item[1][0].targets]
         costs = [sum(cost.document(len(x), x.targets) for x in group) for _, group in useful]
         replicas = mesh.layout.peers(mesh.rank, "ep", "fsdp", "dp")
@@ -182,3 +191,13 @@ class Engine:
             for prefix, tally in tokens.tallies.items():
                 rows[prefix][: len(tally)] += tally
         return self.mesh.world.sum(table).wait()
+
+
+def _teacher(loss: Loss) -> Teacher | None:
+    return loss if isinstance(loss, Teacher) else None
+
+
+def _objective(loss: Loss, targets: int) -> Objective:
+    if isinstance(loss, Teacher):
+        return distillation(targets)
+    return (lambda x: x.sum_over_groups(loss)) if loss else lambda x: x.cross_entropy(1 / targets)

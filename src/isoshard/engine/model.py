@@ -69,7 +69,7 @@ class Model(Engine):
         require_layout(mesh.layout, arch, given.interleave)
         if isinstance(data, Dataset):
             data = DataSummary.of(data, arch)
-        summary = data or DataSummary.of_text(min(_USUAL_LENGTH, arch.max_positions), arch)
+        self.data = data or DataSummary.of_text(min(_USUAL_LENGTH, arch.max_positions), arch)
         trained_tokens: tuple[int, ...] = ()
         if given.lora_rank and mesh.rank == 0:
             trained_tokens = unlearnt(
@@ -77,7 +77,7 @@ class Model(Engine):
             )
         trained_tokens = mesh.job.gather_objects(trained_tokens)[0]
         parallelism = Parallelism(mesh, given, arch.hidden, trained_tokens, arch.head_modules)
-        self.placement = stage_layers(arch, summary, mesh.pp.size, given.interleave)
+        self.placement = stage_layers(arch, self.data, mesh.pp.size, given.interleave)
         stages = [BlockStage(arch, parallelism, x) for x in self.placement[mesh.pp.rank :: mesh.pp.size]]
         self._start(stages, arch.traits, parallelism, given, self.folder, self.folder.mask_tokens)
 

@@ -1,6 +1,7 @@
 """Running a step's micro-batches through this rank's stages. Without ``pp`` there is one stage.
 
 Every rank knows the shape of what it is to receive from the plan of the step, so shapes may change freely.
+A teacher's stage runs just before its student's, and their activations travel in one message.
 """
 
 from collections import deque
@@ -12,6 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from isoshard.engine.teacher import Teacher
 from isoshard.mesh.axis import Axis, Pending
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.network import Stage
@@ -37,23 +39,21 @@ class Gradients(Protocol):
 
 class Pipeline:
     def __init__(self, stages: Sequence[Stage], parallelism: Parallelism, state: Gradients) -> None:
-        mesh, features = parallelism.mesh, len(own_features(parallelism.tp, parallelism.hidden))
+        mesh, self._features = parallelism.mesh, len(own_features(parallelism.tp, parallelism.hidden))
         self._axis, self._stages, self._state, self._recompute = mesh.pp, stages, state, parallelism.recompute
-        self._activations, self._gradients = (
-            _Lane(mesh, way, features, parallelism.dtype) for way in (1, -1)
-        )
+        self._activations, self._gradients = (_Lane(mesh, way, parallelism.dtype) for way in (1, -1))
 
-    def train(self, batches: Sequence[Tokens]) -> list[Tensor]:
+    def train(self, batches: Sequence[Tokens], teacher: Teacher | None) -> list[Tensor]:
         """Leave the gradient in the state. The last stage returns its micro-batches' losses."""
         shape = self._axis.size, len(self._stages), len(batches)
         losses, waiting = [], {}
         free_slots = list(reversed(range(in_flight(self._axis.rank, *shape))))
         self._activations.lag = self._gradients.lag = in_flight(0, *shape)
-        for is_forward, chunk, index in self._passes(batches, is_training=True):
-            stage, tokens = self._stages[chunk], batches[index]
+        for is_forward, chunk, index in self._passes(batches, teacher, is_training=True):
+            stage = self._stages[chunk]
             if is_forward:
                 self._recompute.slot = free_slots.pop()
-                x, out = self._forward(stage, tokens)
+                x, out = self._forward(chunk, batches[index], teacher)
                 waiting[chunk, index] = x, out, self._recompute.slot
                 losses += [out.detach()] * stage.is_last
                 continue
@@ -69,30 +69,39 @@ class Pipeline:
         self._state.finish_gradient()
         return losses
 
-    def evaluate(self, batches: Sequence[Tokens]) -> list[Tensor]:
+    def evaluate(self, batches: Sequence[Tokens], teacher: Teacher | None) -> list[Tensor]:
         losses = []
         self._activations.lag = _EVALUATED_AT_ONCE * len(self._stages)
         for start in range(0, len(batches), _EVALUATED_AT_ONCE):
             some = batches[start : start + _EVALUATED_AT_ONCE]
-            for _, chunk, index in self._passes(some, is_training=False):
-                stage = self._stages[chunk]
-                losses += [self._forward(stage, some[index])[1]] * stage.is_last
+            for _, chunk, index in self._passes(some, teacher, is_training=False):
+                losses += [self._forward(chunk, some[index], teacher)[1]] * self._stages[chunk].is_last
             self._activations.flush()
             self._axis.gather_integers([start])
         return losses
 
-    def _passes(self, batches: Sequence[Tokens], is_training: bool) -> Iterator[Pass]:
+    def _passes(
+        self, batches: Sequence[Tokens], teacher: Teacher | None, is_training: bool
+    ) -> Iterator[Pass]:
         shape = self._axis.rank, self._axis.size, len(self._stages), len(batches), is_training
         for own, coming in zip(schedule(*shape), arrivals(*shape), strict=True):
             for is_forward, _, index in coming:
-                (self._activations if is_forward else self._gradients).expect(batches[index])
+                features = self._features + (teacher.features if teacher and is_forward else 0)
+                (self._activations if is_forward else self._gradients).expect(batches[index], features)
             yield own
 
-    def _forward(self, stage: Stage, tokens: Tokens) -> tuple[Tensor | None, Tensor]:
-        x = None if stage.is_first else self._activations.receive().requires_grad_()
-        out = stage(x, tokens)
+    def _forward(self, chunk: int, tokens: Tokens, teacher: Teacher | None) -> tuple[Tensor | None, Tensor]:
+        stage = self._stages[chunk]
+        x, theirs = None if stage.is_first else self._activations.receive(), None
+        if teacher:
+            if x is not None:
+                x, theirs = (part.contiguous() for part in x.tensor_split([self._features], dim=1))
+            theirs, tokens = teacher.forward(chunk, theirs, tokens)
+        out = stage(x if x is None else x.requires_grad_(), tokens)
         if not stage.is_last:
-            self._activations.send(out.detach())
+            self._activations.send(
+                out.detach() if theirs is None else torch.cat([out.detach(), theirs], dim=1)
+            )
         return x, out
 
 
@@ -103,8 +112,8 @@ class _Lane:
     A send is awaited ``lag`` sends later, by when the schedule has surely taken it.
     """
 
-    def __init__(self, mesh: Mesh, step: int, features: int, dtype: torch.dtype) -> None:
-        self._features, self._dtype, self._device, self.lag = features, dtype, mesh.device, 0
+    def __init__(self, mesh: Mesh, step: int, dtype: torch.dtype) -> None:
+        self._dtype, self._device, self.lag = dtype, mesh.device, 0
         self._sending: deque[Pending] = deque()
         self._coming: deque[Callable[[], Pending]] = deque()
         if mesh.pp.size > 1:
@@ -116,9 +125,9 @@ class _Lane:
         while len(self._sending) > self.lag:
             self._sending.popleft().wait()
 
-    def expect(self, tokens: Tokens) -> None:
+    def expect(self, tokens: Tokens, features: int) -> None:
         """Begin to receive, unless that would block."""
-        x = torch.empty(len(tokens.held), self._features, dtype=self._dtype, device=self._device)
+        x = torch.empty(len(tokens.held), features, dtype=self._dtype, device=self._device)
         self._coming.append(cache(lambda: self._in.receive(x, _other(self._in))))
         if self._in.transport is not None and self._in.transport.overlaps:
             self._coming[-1]()

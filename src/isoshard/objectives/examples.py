@@ -41,12 +41,7 @@ def to_example(
 ) -> Example:
     """Without a ``step_key``, as in evaluation, a text's masks depend on that text alone."""
     document = Document(document.ids) if traits.labels else document
-    document.require_vocabulary(traits.vocabulary)
-    if traits.learnt_positions and len(document) > traits.learnt_positions:
-        raise InputError(
-            f"a document has {len(document)} tokens, "
-            f"but the model has learnt only {traits.learnt_positions} positions"
-        )
+    require_fit(document, traits)
     if traits.labels:
         is_scored = np.arange(len(document)) == _scored_position(document, traits)
         return Example(number, document.ids, np.where(is_scored, 0, IGNORED))
@@ -65,6 +60,15 @@ def to_example(
         document.ids,
     )
     return Example(number, shown, np.where(is_target, document.ids, IGNORED))
+
+
+def require_fit(document: Document, traits: Traits) -> None:
+    document.require_vocabulary(traits.vocabulary)
+    if traits.learnt_positions and len(document) > traits.learnt_positions:
+        raise InputError(
+            f"a document has {len(document)} tokens, "
+            f"but the model has learnt only {traits.learnt_positions} positions"
+        )
 
 
 def _scored_position(document: Document, traits: Traits) -> int:

@@ -16,6 +16,9 @@ class Predictions(Protocol):
     def cross_entropy(self, scale: float) -> Tensor:
         """Return ``scale`` times the targets' summed cross-entropy, whose gradient is the cheapest."""
 
+    def divergence(self, scale: float) -> Tensor:
+        """Return ``scale`` times the targets' summed KL(teacher, model), in a step that has a teacher."""
+
     def sum_over_groups(self, loss: GroupLoss) -> Tensor:
         """Return the sum of ``loss`` over the micro-batch's groups, each of which it is given whole."""
 

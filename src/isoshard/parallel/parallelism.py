@@ -20,7 +20,8 @@ from isoshard.parallel.tensor.vocabulary import VocabularyTable
 class Parallelism:
     """``hidden`` is the width of the residual stream.
 
-    LoRA also trains the rows of ``trained_tokens``, and all the weights of ``trained_modules``.
+    LoRA also trains the rows of ``trained_tokens``, and all the weights of ``trained_modules``. If
+    ``is_frozen``, nothing is trained.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Parallelism:
         hidden: int,
         trained_tokens: tuple[int, ...] = (),
         trained_modules: tuple[str, ...] = (),
+        is_frozen: bool = False,
     ) -> None:
         self.mesh, self.hidden, self.is_fp8 = mesh, Hidden(hidden), options.precision == "fp8"
         self.dtype, self.is_sharded = (
@@ -41,14 +43,14 @@ class Parallelism:
         if self.kernels != PLAIN:
             require_compiler(mesh.device)
 
-        def is_frozen(name: str) -> bool:
+        def freezes(name: str) -> bool:
             is_trained = is_adapter(name) or name.rpartition(".")[0] in trained_modules
-            return options.lora_rank is not None and not is_trained
+            return is_frozen or (options.lora_rank is not None and not is_trained)
 
         self.tp: TensorParallel = (
-            TensorParallel1D(mesh.tp, self.kernels, options.sequence_parallel, is_frozen)
+            TensorParallel1D(mesh.tp, self.kernels, options.sequence_parallel, freezes)
             if mesh.layout.tp_rows is None
-            else TensorParallel2D(mesh.tp, mesh.grid, self.kernels, is_frozen)
+            else TensorParallel2D(mesh.tp, mesh.grid, self.kernels, freezes)
         )
         self.attend: Attend = Ulysses(mesh.ulysses, Ring(mesh.ring, self.kernels))
         self.experts = ExpertParallel(mesh.ep, mesh.context, self.tp)

@@ -24,6 +24,13 @@ class Logits(Protocol):
         """Return the log-probability of each of ``Tokens.target_ids``."""
 
 
+class TeacherLogits(NamedTuple):
+    """The ``logits`` are as many as the student's, but only the first ``vocabulary`` have a probability."""
+
+    logits: Logits
+    vocabulary: int
+
+
 class Rows(NamedTuple):
     """This says how many rows each holder has for a projection, and how they meet its weight."""
 
@@ -52,6 +59,7 @@ class Tokens:
     step_tokens: int  # This and the next count all the step's micro-batches.
     step_targets: int
     documents: Tensor  # These are the numbers in the step of this micro-batch's, ascending.
+    teacher: TeacherLogits | None = None  # Under distillation, the last stage has them.
     tallies: dict[str, Tensor] = field(default_factory=dict)  # Layers report in here, by their prefixes.
     derived: dict[Hashable, Any] = field(default_factory=dict)  # Layers share what they derive, in a pass.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from operator import add
 from typing import NamedTuple
@@ -31,6 +31,19 @@ class Workload:
     is_training: bool = True
     lora_rank: int | None = None
     data: DataSummary | None = None  # If given, the real documents are only up to that long.
+    teacher: Architecture | None = None
+    row_documents: int = 1  # A row's documents, such as a pair's, share a replica and a micro-batch.
+
+    @property
+    def rows(self) -> int:
+        return math.ceil(self.documents / self.row_documents)
+
+    @cached_property
+    def of_teacher(self) -> "Workload | None":
+        """Return the teacher's work, which is a forward pass over the same micro-batches."""
+        if self.teacher is None:
+            return None
+        return replace(self, arch=self.teacher, teacher=None, is_training=False, lora_rank=None)
 
     @property
     def tokens(self) -> int:
@@ -89,9 +102,12 @@ class Case:
         self.holders = self.replicas * context  # This many hold each dense weight.
         self.shards = self.holders // layout.dp if choice.shard_weights or layout.fsdp > 1 else 1
 
-        self.documents = math.ceil(work.documents / self.replicas)
-        self.micro_batches = math.ceil(self.documents / max(1, choice.micro_tokens // work.length))
-        self.micro_documents = math.ceil(self.documents / self.micro_batches)
+        self.teacher = work.of_teacher and Case(work.of_teacher, choice, is_gpu)
+
+        dealt, together = math.ceil(work.rows / self.replicas), work.row_documents
+        self.documents = dealt * together
+        self.micro_batches = math.ceil(dealt / max(1, choice.micro_tokens // (work.length * together)))
+        self.micro_documents = math.ceil(dealt / self.micro_batches) * together
         (rows, columns), is_grid, size = (
             layout.grid,
             layout.tp_rows is not None,

@@ -16,15 +16,7 @@ def memory_parts(case: Case) -> dict[str, float]:
 
 def _of_rank(case: Case, rank: PipelineRank) -> dict[str, float]:
     sizes, narrow, wide = case.sizes, case.sizes.compute_bytes, case.sizes.sum_bytes
-    dense, experts = rank.layers.weights.held + rank.ends.weights.held, rank.layers.expert_weights.held
-    units = [unit.weights.held + unit.expert_weights.held for unit in rank.units]
-    layer = max(size for size, unit in zip(units, rank.units, strict=True) if unit.launches)
-    # Under sharding, one unit is whole and the next is on its way.
-    kept = (
-        (dense + experts * sizes.ep) / case.shards + layer + max(units)
-        if case.shards > 1
-        else dense + experts
-    )
+    (kept, layer), experts = _weights(case, rank), rank.layers.expert_weights.held
     owned, is_away = case.owned(rank), sizes.is_gpu and case.choice.offload_optimizer
     activations = rank.layers.kept * rank.in_flight * narrow * sizes.is_training
     parts = {
@@ -34,12 +26,29 @@ def _of_rank(case: Case, rank: PipelineRank) -> dict[str, float]:
         "activations": activations,
         "working": _working(case, rank, layer),
     }
+    if teacher := case.teacher:
+        # Its fullest rank may be this one. Its logits lie beside the student's, and its layers run before.
+        parts["weights"] += max(_weights(teacher, theirs)[0] for theirs in teacher.ranks) * narrow
+        working = max(_working(teacher, theirs, 0) for theirs in teacher.ranks)
+        logits = max(theirs.ends.working_bytes for theirs in teacher.ranks) * rank.has_head
+        parts["working"] = max(parts["working"] + logits, working)
     if not sizes.is_gpu:
         parts["runtime"] = _CPU_SLACK * sum(parts.values())
         parts["runtime"] += _CPU_RUNTIME + _CPU_LAUNCHER * (case.layout.ranks == 1)
         parts["runtime"] += _CPU_CHECKPOINTING * sizes.replays + _CPU_EXPERTS * bool(experts)
         parts["snapshot"] = 3 * owned * wide * sizes.is_training
     return parts
+
+
+def _weights(case: Case, rank: PipelineRank) -> tuple[float, float]:
+    """Count the weights that a rank holds at once, and those of its largest layer."""
+    dense, experts = rank.layers.weights.held + rank.ends.weights.held, rank.layers.expert_weights.held
+    units = [unit.weights.held + unit.expert_weights.held for unit in rank.units]
+    layer = max(size for size, unit in zip(units, rank.units, strict=True) if unit.launches)
+    if case.shards == 1:
+        return dense + experts, layer
+    # Under sharding, one unit is whole and the next is on its way.
+    return (dense + experts * case.sizes.ep) / case.shards + layer + max(units), layer
 
 
 def _gradients(case: Case, rank: PipelineRank, layer: float, activations: float) -> float:

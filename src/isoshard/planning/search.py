@@ -96,10 +96,11 @@ def _micro_sizes(work: Workload, layout: Layout, hardware: Hardware, given: Stra
     if given.micro_tokens:
         return [given.micro_tokens]
     most = default_micro_tokens(layout, hardware.is_gpu)
-    documents = math.ceil(work.documents / (layout.ep * layout.fsdp * layout.dp))
-    sizes = {
-        min(max(1, size // work.length), documents): size for size in (most // 8, most // 4, most // 2, most)
-    }
+    rows, length = (
+        math.ceil(work.rows / (layout.ep * layout.fsdp * layout.dp)),
+        work.length * work.row_documents,
+    )
+    sizes = {min(max(1, size // length), rows): size for size in (most // 8, most // 4, most // 2, most)}
     return sorted(sizes.values(), reverse=True)
 
 
@@ -136,15 +137,15 @@ def _layouts(work: Workload, ranks: int, hardware: Hardware, interleave: int) ->
             rest = ranks // (tp * ulysses * pp)
             for cp in _divisors(rest):
                 replicas = rest // cp
-                is_thin = work.length < 512 * cp * ulysses and replicas * 2 <= work.documents
-                if is_large and (replicas > work.documents or (cp > 1 and is_thin)):
+                is_thin = work.length < 512 * cp * ulysses and replicas * 2 <= work.rows
+                if is_large and (replicas > work.rows or (cp > 1 and is_thin)):
                     continue
                 for ep in _divisors(replicas) if arch.traits.routers else [1]:
                     data = replicas // ep
                     within_node = math.gcd(data, max(1, hardware.per_node // (tp * ulysses * cp * ep)))
                     for fsdp in {1, within_node, math.gcd(data, 64), data}:
                         layout = Layout(tp, ulysses, cp, ep, fsdp, data // fsdp, pp, rows)
-                        if layout.dp < ranks and layout_fault(layout, arch, interleave) is None:
+                        if layout.dp < ranks and not layout_fault(layout, arch, interleave, work.teacher):
                             yield layout
 
 

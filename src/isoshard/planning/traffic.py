@@ -13,11 +13,13 @@ def traffic(case: Case, widens: bool = False) -> dict[str, float]:
     ``widens`` says that the transport sends every gradient in the dtype of its sum.
     """
     sizes, stages = case.sizes, case.work.stages(case.layout.pp, case.choice.interleave)
+    teacher = traffic(case.teacher, widens) if case.teacher else {}
     blocks = sum(((rank.layers.sent + rank.ends.sent) * rank.alike for rank in case.ranks), ByAxis())
     residual_stream = sizes.step_tokens * sizes.hidden * sizes.compute_bytes * sizes.copies
     pipeline = (len(stages) - 1) * residual_stream * (1 + sizes.is_training)
     totals = vars(blocks) | {"pp": pipeline} | _weights(case, widens)
-    return {axis: total / case.layout.ranks for axis, total in totals.items() if total}
+    sent = {axis: total / case.layout.ranks + teacher.get(axis, 0) for axis, total in totals.items()}
+    return {axis: size for axis, size in sent.items() if size}
 
 
 def _weights(case: Case, widens: bool) -> dict[str, float]:

@@ -43,7 +43,7 @@ class BoxRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """A piece is a rectangle of a global tensor, which lies from ``start`` in this rank's share of a bucket."""
+    """A piece is a rectangle of a global tensor. It lies from ``start`` in this rank's share of a bucket."""
 
     weight: Weight
     name: str

@@ -22,6 +22,11 @@ def has_tokenizer(folder: Path) -> bool:
     return any(file for pattern in ("tokenizer*", "vocab.*") for file in folder.glob(pattern))
 
 
+def tokenizer_files(folder: Path) -> dict[str, bytes]:
+    found = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern))
+    return {str(file.relative_to(folder)): file.read_bytes() for file in found if file.is_file()}
+
+
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
