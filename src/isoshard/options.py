@@ -15,6 +15,7 @@ from isoshard.mesh.layout import MAX_RANKS
 
 ExportDtype = Literal["source", "bf16", "fp16", "fp32"]
 Init = Literal["stored", "random"]
+ObjectiveName = Literal["auto", "sft", "dpo", "grpo", "reward", "classify", "distill"]
 OptimizerKind = Literal["adamw", "sgd"]
 Precision = Literal["auto", "bf16", "fp32", "fp64", "fp8"]
 Recompute = Literal["none", "selective", "most", "full"]
@@ -191,6 +192,16 @@ class JobOptions(ModelOptions):
 
     is_from_flags = True
 
+    objective: ObjectiveName = option(
+        "auto", "auto goes by the rows: pairs are dpo, groups are grpo, the rest sft.", recorded=True
+    )
+    beta: float | None = option(
+        None,
+        "dpo's strength (0.1), or grpo's pull towards the starting model (0).",
+        at_least(0),
+        recorded=True,
+    )
+    teacher: str | None = option(None, "The model that distill learns from.")
     layout: str = option("auto", "Such as tp=2, cp=4 or dp=2,tp=2x2. auto is the planner's choice.")
     device: Literal["cpu", "cuda"] | None = option(None, "Default: cuda where present.")
     batch_tokens: int = option(
@@ -216,7 +227,7 @@ class OptimizerOptions(Options):
 
     optimizer: OptimizerKind = option("adamw", "sgd has no momentum.", recorded=True)
     lr: float | None = option(
-        None, "Peak rate. Default: 2e-5, or 6e-4 with --init random.", at_least(0), recorded=True
+        None, "Peak rate. Default: the objective's, or 6e-4 with --init random.", at_least(0), recorded=True
     )
     betas: tuple[float, float] = option((0.9, 0.999), "AdamW's betas.", _BETAS, recorded=True)
     weight_decay: float = option(0.0, "Norms and biases never decay.", at_least(0), recorded=True)
@@ -278,6 +289,16 @@ class TrainOptions(ExportOptions, OptimizerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvalOptions(Options):
+    """Only ``eval`` takes these."""
+
+    starting_model: str | None = option(
+        None,
+        "What dpo and grpo compare with. Default: for a run's model/, the model that the run began with.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class BenchOptions(Options):
     """Only ``bench`` takes these."""
 
@@ -299,7 +320,3 @@ class PlanOptions(Options):
     link_speed: float | None = option(None, "GB/s one way, between a node's devices.", POSITIVE)
     network_speed: float | None = option(None, "GB/s one way for each device, between nodes.", POSITIVE)
     top: int = option(5, "How many layouts to show.", at_least(1))
-
-
-def default_lr(init: Init) -> float:
-    return 6e-4 if init == "random" else 2e-5

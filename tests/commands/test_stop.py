@@ -79,11 +79,11 @@ def test_a_hangup_stops_nothing_under_nohup(train, tmp_path):
 @pytest.mark.parametrize(("options", "step"), [([], 3), (["--eval-every", 2], 2)])
 @pytest.mark.parametrize("fault", ["stop", "memory"])
 def test_an_evaluation_that_is_cut_short_costs_nothing(train, inputs, tmp_path, options, step, fault):
-    def evaluate(model, documents):
+    def evaluate(*arguments):
         if fault == "memory":
             raise torch.OutOfMemoryError("out of memory")
         signal.raise_signal(signal.SIGTERM)
-        return original(model, documents)
+        return original(*arguments)
 
     original, options = isoshard.Model.evaluate, ["--eval-data", inputs[1], *options]
     with mock.patch.object(isoshard.Model, "evaluate", autospec=True, side_effect=evaluate) as batches:

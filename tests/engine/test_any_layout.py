@@ -1,4 +1,4 @@
-"""Drawn families, shapes, documents, layouts and options, each against one device and Transformers.
+"""Drawn families, shapes, rows, objectives, layouts and options, each against one device and Transformers.
 
 Set ISOSHARD_DRAWS for a longer run.
 """
@@ -8,10 +8,14 @@ import random
 
 import pytest
 import ranks
-from oracle import FAMILIES, assert_steps_match, make_documents, make_model, reference_step
+from losses import LABELS, make_rows, make_starting_logprobs, make_task, reference_objective_step
+from oracle import FAMILIES, assert_steps_match, make_documents, make_model
 
 from isoshard.mesh.layout import AXES, Layout
-from isoshard.model.hf.folder import ModelFolder
+
+# Each is an objective and its beta. The draws take them in turn.
+OBJECTIVES = [("sft", None), ("dpo", 0.3), ("reward", None), ("sft", None), ("grpo", 0.0)]
+OBJECTIVES += [("classify", None), ("sft", None), ("grpo", 0.2)]
 
 
 def draw_layout(draw, has_experts):
@@ -29,7 +33,8 @@ def test_every_gradient(on_ranks, tmp_path, seed):
     def draw(*choices):
         return generator.choice(choices)
 
-    family, dropout = draw(*FAMILIES), draw(0, 0.3)
+    name, beta = OBJECTIVES[seed % len(OBJECTIVES)]
+    family, dropout = draw(*(x for x in FAMILIES if x != "bert" or beta is None)), draw(0, 0.3)
     has_experts = family in ("mixtral", "qwen3_moe")
     layout, kv_heads, vocabulary, interleave = (
         draw_layout(draw, has_experts),
@@ -52,8 +57,9 @@ def test_every_gradient(on_ranks, tmp_path, seed):
     if has_experts:
         experts = "num_local_experts" if family == "mixtral" else "num_experts"
         shape |= {experts: max(3, layout.ep) + draw(0, 1, 4), "router_aux_loss_coef": balancing}
-    folder = ModelFolder.open(make_model(tmp_path, family, dropout=dropout, **shape))
-    lengths = [draw(2, 3, 150), *(generator.randint(1, 40) for _ in range(draw(0, 2, 7)))]
+    path = make_model(tmp_path / "model", family, dropout=dropout, labels=LABELS.get(name, 0), **shape)
+    task = make_task(path, name, beta)
+    lengths = [draw(2, 3, 150), *(generator.randint(1, 40) for _ in range(draw(name != "sft", 2, 7)))]
     documents, lora = make_documents(lengths, seed, vocabulary), draw({}, {}, {}, {"lora_rank": 2})
     options = {
         "sequence_parallel": draw(True, False),
@@ -62,9 +68,13 @@ def test_every_gradient(on_ranks, tmp_path, seed):
         "shard_weights": draw(True, False),
         "interleave": interleave,
     }
-    print(family, layout, shape, lengths, options, lora, dropout)
-    main = ranks.second_step if lora else ranks.step
-    result = on_ranks(main, str(layout), folder, documents, **options, **lora)[-1]
-    assert_steps_match(result, on_ranks(main, "dp=1", folder, documents, **lora)[0], 1e-9)
-    if not (dropout or balancing or lora):
-        assert_steps_match(result, reference_step(tmp_path, documents), 1e-9)
+    print(name, beta, family, layout, shape, lengths, options, lora, dropout)
+    rows = make_rows(name, documents, vocabulary, seed)
+    step = task, rows, make_starting_logprobs(rows, vocabulary)
+    result = on_ranks(ranks.objective_step, str(layout), *step, **options, **lora)[-1]
+    expected = [on_ranks(ranks.objective_step, "dp=1", *step, **lora)[0]]
+    if not (lora or ((dropout or balancing) and name not in ("dpo", "grpo", "reward"))):
+        expected.append(reference_objective_step(name, path, *step[1:], beta))
+    for other in expected:
+        assert_steps_match(result, other, 1e-9)
+        assert result[3] == pytest.approx(other[3], rel=1e-9)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import isoshard
 from isoshard.commands.bench import Stopwatch
+from isoshard.commands.learner import Learner
 from isoshard.commands.synthetic import layers_alone
 from isoshard.mesh.machine import allocated_bytes
 from isoshard.mesh.transport.interface import GroupTransport
@@ -40,6 +41,20 @@ def second_step(mesh, folder, documents, export=None, **options):
         model.export_adapter(export / "adapter")
     loss, gradients = model.backward(documents), dict(model.gradients())
     return loss, optimizer.step(), gradients
+
+
+def objective_step(mesh, task, rows, starting_logprobs, **options):
+    """As ``step``, or under LoRA as ``second_step``, for a task's objective. Its figures come last."""
+    learner = Learner(isoshard.Model(task.folder, mesh, precision="fp64", **options), task)
+    optimizer, starting = isoshard.Optimizer(learner.model, lr=1.0, kind="sgd"), [None] * len(rows)
+    if task.objective.needs_starting_scores:
+        starting = list(map(task.objective.starting_scores, rows, starting_logprobs))
+    if learner.model.lora:
+        learner.start_backward(rows, starting)
+        optimizer.step()
+    figures = {name: mean.value for name, mean in learner.start_backward(rows, starting)().means.items()}
+    gradients = dict(learner.model.gradients())
+    return figures.pop("loss"), optimizer.step(), gradients, figures
 
 
 def balancing_step(mesh, folder, documents, **options):

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -17,12 +17,12 @@ import typer
 from typer import Argument, Option
 
 from isoshard.cli.flags import with_flags
-from isoshard.cli.tables import bench_tables, plan_tables
+from isoshard.cli.tables import bench_tables, evaluation_line, plan_tables
 from isoshard.cli.terminal import Terminal
 from isoshard.errors import InputError, PeerLostError, RunError
 from isoshard.mesh.launch.spawn import preparing_for_ranks
 from isoshard.mesh.launch.torchrun import end_with_torchrun
-from isoshard.options import BenchOptions, ExportOptions, JobOptions, PlanOptions, TrainOptions, default_lr
+from isoshard.options import BenchOptions, EvalOptions, ExportOptions, JobOptions, PlanOptions, TrainOptions
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
 Data = Annotated[
@@ -61,20 +61,18 @@ def _before_any_command(
 @command("train")
 def train(model: Model, data: Data, options: TrainOptions, job: JobOptions) -> None:
     """Train or fine-tune a model. The same command again resumes."""
-    options = replace(options, lr=default_lr(job.init) if options.lr is None else options.lr)
     from isoshard.commands.train import train
 
     train(model, data, job, options, Terminal())
 
 
 @command("eval")
-def evaluate(model: Model, data: Data, job: JobOptions, as_json: Json = False) -> None:
-    """Measure loss and perplexity, weighted by targets."""
+def evaluate(model: Model, data: Data, options: EvalOptions, job: JobOptions, as_json: Json = False) -> None:
+    """Measure the loss, with the perplexity or the objective's own figures."""
     from isoshard.commands.evaluate import evaluate
 
-    result = evaluate(model, data, job, Terminal())
-    text = f"loss {result.loss:.6f}  perplexity {result.perplexity:.4f}  targets {result.targets:,}"
-    _print_once(json.dumps(asdict(result)) if as_json else text)
+    result = evaluate(model, data, job, options, Terminal())
+    _print_once(json.dumps(result) if as_json else evaluation_line(result))
 
 
 @command("bench")

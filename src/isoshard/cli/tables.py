@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from isoshard.commands.plan import Plan
 
 
+def evaluation_line(figures: dict[str, float]) -> str:
+    forms = {"loss": ".6f", "targets": ","}
+    return "  ".join(f"{name} {value:{forms.get(name, '.4f')}}" for name, value in figures.items())
+
+
 def bench_tables(report: "Report") -> str:
     times = _table("ms", "median", "min", "max")
     for phase in ("forward", "backward", "optimizer", "step"):

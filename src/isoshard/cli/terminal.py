@@ -48,24 +48,26 @@ class Terminal:
         (self._bar_console or _console()).out(shown, highlight=False)
 
     @contextmanager
-    def progress(self, steps: int, done: int = 0) -> Iterator[Callable[[float | None, int, float], None]]:
+    def progress(
+        self, steps: int, done: int = 0, label: str = "step"
+    ) -> Iterator[Callable[[float | None, int, float], None]]:
         """Show a bar on a terminal, and a line for each step in a log."""
         console = _console()
         started = time.monotonic()
         numbers = count(done + 1)
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+        columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
             task = bar.add_task("", total=steps, completed=done)
 
             def show(loss: float | None, tokens: int, seconds: float) -> None:
                 step = next(numbers)
                 left = timedelta(seconds=round((time.monotonic() - started) / (step - done) * (steps - step)))
-                shown = "-" if loss is None else f"{loss:.4f}"
-                status = f"loss {shown}  {tokens / seconds:,.0f} tokens/s  {left} left"
+                shown = "" if loss is None else f"loss {loss:.4f}  "
+                status = f"{shown}{tokens / seconds:,.0f} tokens/s  {left} left"
                 if console.is_terminal:
                     bar.update(task, advance=1, description=status, refresh=True)
                 else:
-                    self.note(f"step {step}/{steps}  {status}")
+                    self.note(f"{label} {step}/{steps}  {status}")
 
             self._bar_console = console
             try:

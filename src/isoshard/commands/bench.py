@@ -8,13 +8,15 @@ from statistics import median
 import torch
 
 from isoshard.commands.launch import Launch, as_arguments, open_model
-from isoshard.commands.synthetic import layers_alone, random_documents
+from isoshard.commands.synthetic import layers_alone, made_up_rows, random_documents, step_documents
+from isoshard.commands.task import Task
 from isoshard.data.cache import piece_length
 from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
+from isoshard.errors import InputError
 from isoshard.mesh.machine import allocated_bytes, peak_memory_mib
 from isoshard.mesh.mesh import Mesh
-from isoshard.options import BenchOptions, JobOptions, default_lr
+from isoshard.options import BenchOptions, JobOptions
 
 WARMUP_STEPS = 2
 
@@ -56,14 +58,17 @@ class Report:
 def benchmark(model: str, options: JobOptions, bench: BenchOptions) -> Report:
     steps, layers_only, trace = bench.timed_steps, bench.layers_only, bench.trace
     folder = open_model(model, replace(options, init="random") if layers_only else options)
+    if layers_only and (options.objective not in ("auto", "sft") or options.teacher):
+        raise InputError("--layers-only leaves out the head, and so the objective; drop either")
     if layers_only:
         folder = replace(folder, architecture=layers_alone(folder.architecture))
+    task = Task.without_data(folder, options)
     length = piece_length(folder, options.seq_len)
     if options.seq_len is None:
-        length = max(2, min(length, options.batch_tokens))
-    count = max(1, options.batch_tokens // length)
-    launch = Launch.plan(options, folder, count, length)
-    arch = folder.architecture
+        length = max(2, min(length, options.batch_tokens // task.objective.made_up_documents))
+    count = step_documents(task.objective, options.batch_tokens, length)
+    launch = Launch.plan(options, task, count, length)
+    arch = task.folder.architecture
     targets = 0 if layers_only else round(length * launch.data.target_fraction)
     if trace is not None:
         trace.mkdir(parents=True, exist_ok=True)
@@ -127,15 +132,17 @@ class Stopwatch:
 def _bench_rank(
     mesh: Mesh, launch: Launch, count: int, length: int, steps: int, trace: Path | None
 ) -> tuple[str, list[tuple[float, float, float]], RankReport]:
-    model = launch.load_model(mesh)
-    optimizer = Optimizer(model, lr=default_lr("stored"))
+    learner = launch.load_learner(mesh)
+    model, objective = learner.model, learner.objective
+    optimizer = Optimizer(model, lr=objective.lr)
     watch = Stopwatch(model)
     times = []
     for step in range(WARMUP_STEPS + steps):
-        documents = random_documents(launch.folder.architecture, count, length, launch.options.seed + step)
+        documents = random_documents(model.folder.architecture, count, length, launch.options.seed + step)
+        rows = made_up_rows(objective, documents)
         watch.forward, watch.activations, sent = 0.0, None, mesh.job.log.sent
         started = watch.now()
-        model.backward(documents)
+        learner.start_backward(rows, [None] * len(rows))()
         passed = watch.now()
         optimizer.step()
         times.append((watch.forward, passed - started - watch.forward, watch.now() - passed))
@@ -148,7 +155,7 @@ def _bench_rank(
     )
     if trace is not None:  # a step of its own, as profiling slows it
         with torch.profiler.profile(record_shapes=True) as profile:
-            model.backward(documents)
+            learner.start_backward(rows, [None] * len(rows))()
             optimizer.step()
         profile.export_chrome_trace(str(trace / f"rank-{mesh.rank}.json"))
     return model.precision, times[WARMUP_STEPS:], report

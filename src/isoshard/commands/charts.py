@@ -34,17 +34,20 @@ class TensorBoardLog:
                 RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
 
 
-def plot(lines: Sequence[Mapping[str, Any]], out: Path) -> None:
+def plot(lines: Sequence[Mapping[str, Any]], figures: Sequence[str], out: Path) -> None:
+    """Draw a panel for the loss, one for each of the ``figures`` that the lines have, and one for speed."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 6))
-    losses, speeds = figure.subplots(2, sharex=True)
-    for name, style in (("loss", "-"), ("eval_loss", "o-")):
-        if known := [line for line in lines if line.get(name) is not None]:
-            losses.plot([line["step"] for line in known], [line[name] for line in known], style, label=name)
-            losses.legend()
+    names = ["loss", *(name for name in figures if any(name in line for line in lines))]
+    picture = Figure(figsize=(8, 2 * len(names) + 4))
+    *panels, speeds = picture.subplots(len(names) + 1, sharex=True)
+    for name, panel in zip(names, panels, strict=True):
+        panel.set(ylabel=name)
+        for key, style in ((name, "-"), (f"eval_{name}", "o-")):
+            if known := [line for line in lines if line.get(key) is not None]:
+                panel.plot([line["step"] for line in known], [line[key] for line in known], style, label=key)
+                panel.legend()
     taken = [line for line in lines if not line.get("skipped")]
     speeds.plot([line["step"] for line in taken], [line["tokens"] / line["seconds"] for line in taken])
-    losses.set(ylabel="loss")
     speeds.set(xlabel="step", ylabel="tokens/s", ylim=(0, None))
-    figure.savefig(out)
+    picture.savefig(out)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from isoshard.commands.run_folder import RunFolder
-from isoshard.commands.run_record import RunRecord, weights_hash
+from isoshard.commands.run_record import RunRecord
 from isoshard.engine.checkpoint.format import Checkpoint, newest_sound, saved_steps
 from isoshard.errors import InputError
 from isoshard.files import is_used
@@ -60,17 +60,8 @@ def _verified(path: Path) -> Checkpoint:
 
 def _with_lora(whole: WholeModel, record: RunRecord, needs_base: bool) -> WholeModel:
     """Frozen weights are in no checkpoint, so they come from the model that the run began with."""
-    settings, stored = record.settings, None
-    if needs_base and settings["--init"] == "stored":
-        base = ModelFolder.open(record.model, commit=record.commit)
-        is_same = base.fingerprint() == settings["model"] and (
-            record.weights is None or record.weights == weights_hash([base.weights_digest()])
-        )
-        if not is_same:
-            raise InputError(
-                f"{record.model} has changed since the run began; put it back, or pass --adapter"
-            )
-        stored = base.stored
+    settings = record.settings
+    stored = record.open_model("pass --adapter").stored if needs_base and record.has_stored_model else None
     source = replace(whole.source, name=record.model, stored=stored)
     lora = Lora.of(settings["--lora-rank"], settings["--lora-alpha"])
     return replace(whole, source=source, seed=settings["--seed"], lora=lora)

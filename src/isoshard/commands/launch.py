@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from isoshard.commands.learner import Learner
+from isoshard.commands.task import Task
 from isoshard.engine.model import Model
 from isoshard.errors import RunError
 from isoshard.mesh.launch.run import run
@@ -54,7 +56,7 @@ def as_arguments(choice: Choice) -> str:
 @dataclass(frozen=True)
 class Launch:
     options: JobOptions
-    folder: ModelFolder
+    task: Task
     device: str
     data: DataSummary
     prediction: Prediction
@@ -64,14 +66,14 @@ class Launch:
     def plan(
         cls,
         options: JobOptions,
-        folder: ModelFolder,
+        task: Task,
         documents: int,
         length: int,
         is_training: bool = True,
         data: DataSummary | None = None,
     ) -> "Launch":
         """Choose what the options leave open, for steps of that many documents of that length."""
-        device, arch = choose_device(options.device), folder.architecture
+        device, arch = choose_device(options.device), task.folder.architecture
         precision = likely_precision(options, device)
         work = Workload(arch, documents, length, precision, is_training, options.lora_rank, data)
         found = []
@@ -85,7 +87,7 @@ class Launch:
         chosen = min(found, key=lambda pair: pair[0].order)
         if size := launched_ranks():  # each process has measured for itself, and all must do the same
             chosen = run(lambda _: chosen, Layout(dp=size), device=device)[0]
-        return cls(options, folder, device, data or work.longest, *chosen)
+        return cls(options, task, device, data or work.longest, *chosen)
 
     @property
     def layout(self) -> Layout:
@@ -107,10 +109,10 @@ class Launch:
                 "or add --recompute full, --shard-weights or more ranks"
             ) from None
 
-    def load_model(self, mesh: Mesh) -> Model:
+    def load_learner(self, mesh: Mesh) -> Learner:
         keep_freed_memory(mesh.device)
         options = self.options.values(ModelOptions) | self.prediction.choice.values(Strategy)
-        return Model(self.folder, mesh, data=self.data, **options)
+        return Learner(Model(self.task.folder, mesh, data=self.data, **options), self.task)
 
 
 def _rank_counts(options: JobOptions, device: str, multiplications: int) -> list[int]:

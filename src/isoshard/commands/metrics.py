@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -62,10 +62,11 @@ class Metrics:
         """Put the lines on the disk, so that no checkpoint is ahead of them."""
         self._write(is_durable=True)
 
-    def plot(self) -> None:
+    def plot(self, figures: Sequence[str]) -> None:
+        """Draw the loss, the objective's ``figures`` and the speed."""
         if not self._is_plotted:
             with self._tolerating(self._picture.name):
-                plot(self._lines(), self._picture)
+                plot(self._lines(), figures, self._picture)
 
     def _read(self) -> bytes:
         return self._path.read_bytes() if self._path.is_file() else b""

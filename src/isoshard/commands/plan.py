@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass, replace
 
 from isoshard.commands.launch import as_arguments, likely_precision, open_model
+from isoshard.commands.synthetic import step_documents
+from isoshard.commands.task import Task
 from isoshard.data.cache import piece_length
 from isoshard.errors import InputError
 from isoshard.mesh.layout import MAX_RANKS, Layout
@@ -42,17 +44,18 @@ class Plan:
 
 
 def plan(model: str, options: JobOptions, cluster: PlanOptions) -> Plan:
-    folder = open_model(model, replace(options, init="random"))
+    task = Task.without_data(open_model(model, replace(options, init="random")), options)
+    folder, objective = task.folder, task.objective
     devices = cluster.devices
     given = Strategy(**options.values(Strategy))
     is_local = cluster.hardware == "local"
     precision = likely_precision(options, choose_device(options.device)) if is_local else options.precision
     precision = "bf16" if precision == "auto" else precision
     length = piece_length(folder, options.seq_len)
-    length = options.seq_len or max(2, min(length, options.batch_tokens))
+    length = options.seq_len or max(2, min(length, options.batch_tokens // objective.made_up_documents))
     work = Workload(
         folder.architecture,
-        max(1, options.batch_tokens // length),
+        step_documents(objective, options.batch_tokens, length),
         length,
         precision,
         True,
@@ -98,6 +101,9 @@ def _row(prediction: Prediction, work: Workload, hardware: Hardware, model: str,
     )
     same = f"--precision {work.precision} --batch-tokens {options.batch_tokens}"
     same += f" --seq-len {options.seq_len}" if options.seq_len else ""  # unasked, it would cut rows short
+    for name in ("objective", "beta", "teacher"):
+        if (value := getattr(options, name)) not in (None, "auto"):
+            same += f" --{name} {shlex.quote(str(value))}"
     lora = f" --lora-rank {work.lora_rank}" if work.lora_rank else ""
     return Row(
         layout=str(choice.layout),

@@ -32,6 +32,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model"
         self.adapter = path / "adapter"
+        self.starting_scores = path / "starting_scores"
         self.source = path / "source"
         self.spare = self.source / "spare.safetensors"
         self._lock = path / LOCK_FILE

@@ -7,6 +7,7 @@ from typing import Any
 
 from isoshard.errors import InputError
 from isoshard.files import replace_file
+from isoshard.model.hf.folder import ModelFolder
 
 FORMAT = 1
 _RATES = ("--lr", "--min-lr")
@@ -48,12 +49,28 @@ class RunRecord:
             return None
         if is_newer:
             raise InputError(f"{path} has format {values['isoshard_format']}; upgrade isoshard")
+        record.settings.setdefault("--objective", "sft")  # An earlier release had no other.
         return record
 
     def write(self, path: Path) -> None:
         contents = json.dumps({"isoshard_format": FORMAT} | asdict(self), indent=2).encode() + b"\n"
         if not path.exists() or path.read_bytes() != contents:
             replace_file(path, contents)
+
+    @property
+    def has_stored_model(self) -> bool:
+        """Tell whether the run began from stored weights."""
+        return bool(self.settings["--init"] == "stored")
+
+    def open_model(self, other_remedy: str) -> ModelFolder:
+        """Return the model that the run began with, which must be as it was."""
+        base = ModelFolder.open(self.model, commit=self.commit)
+        is_same = base.fingerprint() == self.settings["model"] and (
+            self.weights is None or self.weights == weights_hash([base.weights_digest()])
+        )
+        if not is_same:
+            raise InputError(f"{self.model} has changed since the run began; put it back, or {other_remedy}")
+        return base
 
     def require_same_run(self, settings: Json, run: Path, saved_step: int) -> None:
         """Refuse other ``settings``, except for a lower rate after a step that was not finite."""

@@ -16,9 +16,10 @@ from typing import Protocol
 import numpy as np
 
 from isoshard.commands.launch import Launch, open_model
+from isoshard.commands.learner import Learner
+from isoshard.commands.task import Task, asked_objective
 from isoshard.data.cache import prepare
 from isoshard.data.documents import Dataset
-from isoshard.engine.model import Model
 from isoshard.errors import InputError
 from isoshard.mesh.mesh import Mesh
 from isoshard.options import JobOptions
@@ -34,7 +35,7 @@ class Reporter(Protocol):
 
     def note(self, message: str) -> None: ...
 
-    def progress(self, steps: int, done: int = 0) -> AbstractContextManager[ShowStep]:
+    def progress(self, steps: int, done: int = 0, label: str = "step") -> AbstractContextManager[ShowStep]:
         """Give a function to call after each step."""
 
 
@@ -42,7 +43,7 @@ class _Silence:
     def note(self, message: str) -> None:
         pass
 
-    def progress(self, steps: int, done: int = 0) -> AbstractContextManager[ShowStep]:
+    def progress(self, steps: int, done: int = 0, label: str = "step") -> AbstractContextManager[ShowStep]:
         return nullcontext(lambda *_: None)
 
 
@@ -66,40 +67,57 @@ class Setup:
     ) -> "Setup":
         """The plan is for a step of the longest documents, held-out ones included, so that all steps fit."""
         folder = open_model(model, options, commit)
-        data = prepare(files, folder, options.seq_len)
-        held = prepare(held_out, folder, options.seq_len, split="held-out") if held_out else None
+        asked, names = asked_objective(folder, options), folder.label_names
+        data = prepare(files, folder, options.seq_len, objective=asked, label_names=names)
+        task, held = Task.of(folder, options, data.objective, data.label_names), None
+        if held_out:
+            held = prepare(
+                held_out,
+                folder,
+                options.seq_len,
+                "held-out",
+                objective=data.objective,
+                label_names=data.label_names,
+            )
         both = [data] if held is None else [data, held]
         longest = max(int(np.diff(one.ends, prepend=0).max()) for one in both)
-        documents = max(1, round(min(options.batch_tokens, max(one.tokens for one in both)) / longest))
-        summary = DataSummary.of(data, folder.architecture)
-        launch = Launch.plan(options, folder, documents, max(longest, 2), is_training, summary)
+        documents = round(min(options.batch_tokens, max(one.tokens for one in both)) / longest)
+        # A row stays in one step, even if it is larger than --batch-tokens.
+        largest_row = math.ceil(max(one.row_lengths().max() for one in both) / longest)
+        summary = DataSummary.of(data, task.folder.architecture)
+        launch = Launch.plan(
+            options, task, max(documents, largest_row), max(longest, 2), is_training, summary
+        )
         return cls(reporter, launch, data, held)
 
     def reporter_of(self, mesh: Mesh) -> Reporter:
         """Only rank 0 is heard."""
         return self.reporter if mesh.rank == 0 else _Silence()
 
-    def load_model(self, mesh: Mesh) -> Model:
+    def load_learner(self, mesh: Mesh) -> Learner:
         data, note = self.data, self.reporter_of(mesh).note
         if len(set(mesh.job.gather_objects((data.digest, self.held_out and self.held_out.digest)))) > 1:
             raise InputError("the machines' data files differ; give all of them the same ones")
-        model = self.launch.load_model(mesh)
+        learner = self.launch.load_learner(mesh)
+        model = learner.model
         parameters = sum(map(math.prod, model.state.shapes.values()))
         note(f"{parameters:,} parameters, layout {mesh.layout}, {mesh.device.type}, {model.precision}")
         note(self.launch.describe())
-        kind = "targets" if model.folder.architecture.causal else "possible targets"
+        beta = learner.objective.beta
+        note(f"objective {data.objective}" + f", beta {beta}" * (beta is not None))
+        kind = "targets" if model.traits.causal or model.traits.labels else "possible targets"
         for label, one in (("", data), ("held out: ", self.held_out)):
             if one is not None:
                 counts = f"{len(one):,} documents, {one.tokens:,} tokens, {one.targets:,} {kind}"
                 for line in (counts, *one.notes()):
                     note(label + line)
-        return model
+        return learner
 
     def count_steps(self, epochs: int, seed: int | None) -> int:
         """Each shuffle packs the documents differently, so each epoch has to be counted."""
 
         def steps_in(epoch: int) -> int:
-            return sum(1 for _ in self.data.step_indices(self.launch.options.batch_tokens, epoch, seed))
+            return sum(1 for _ in self.data.step_row_numbers(self.launch.options.batch_tokens, epoch, seed))
 
         started, first = time.monotonic(), steps_in(0)
         if seed is None or first == 1:

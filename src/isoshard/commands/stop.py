@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from isoshard.mesh.mesh import Mesh
+
 _REPEAT_SECONDS = 1.0  # Some tools send one signal twice: to the process, and to its group.
+
+
+class StoppedError(Exception):
+    """A request to stop came during work that has nothing to save."""
 
 
 class StopRequest:
@@ -20,6 +26,11 @@ class StopRequest:
 
     def is_made(self) -> bool:
         return self._since is not None or self._file.exists()
+
+    def leave_if_made(self, mesh: Mesh) -> None:
+        """Raise ``StoppedError`` on every rank if any has the request."""
+        if [True] in mesh.world.gather_integers([self.is_made()]):
+            raise StoppedError
 
     @contextmanager
     def listening(self, is_launcher: bool) -> Iterator[None]:

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isoshard.data.documents import IGNORED, Document
+from isoshard.data.documents import IGNORED, Document, Row
 from isoshard.model.architecture import Architecture
 from isoshard.model.blocks.embedding import Embedding
 from isoshard.model.blocks.head import Head
 from isoshard.objectives.examples import MASK_RATE
+from isoshard.objectives.objective import Objective
 from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.tensor.interface import own_features
 from isoshard.parallel.tokens import Tokens
@@ -25,6 +26,18 @@ def random_documents(arch: Architecture, count: int, length: int, seed: int) -> 
         return [Document(row) for row in ids]
     masked = math.ceil(MASK_RATE * length)
     return [Document(row, np.where(random.permutation(length) < masked, row, IGNORED)) for row in ids]
+
+
+def made_up_rows(objective: Objective, documents: list[Document]) -> list[Row]:
+    """Deal the documents into rows, in order. They must make whole ones."""
+    size = objective.made_up_documents
+    starts = range(0, len(documents), size)
+    return [objective.made_up_row(start // size, documents[start : start + size]) for start in starts]
+
+
+def step_documents(objective: Objective, batch_tokens: int, length: int) -> int:
+    """Count the documents of ``length`` tokens in a step of made-up rows, which has at least one row."""
+    return max(1, batch_tokens // (length * objective.made_up_documents)) * objective.made_up_documents
 
 
 def layers_alone(arch: Architecture) -> Architecture:

@@ -9,8 +9,8 @@ from isoshard.commands.metrics import Metrics
 from isoshard.commands.run_folder import RunFolder, read_stamp, stamp_if_unstamped
 from isoshard.commands.run_record import Json, RunRecord, weights_hash
 from isoshard.commands.setup import Reporter, Setup
-from isoshard.commands.stop import StopRequest
-from isoshard.commands.train_loop import DivergedError, Run, TrainingLoop
+from isoshard.commands.stop import StoppedError, StopRequest
+from isoshard.commands.train_loop import DivergedError, Run, RunData, TrainingLoop
 from isoshard.engine.checkpoint.checkpoints import Checkpoints
 from isoshard.engine.checkpoint.format import saved_steps
 from isoshard.engine.model import Model
@@ -21,6 +21,9 @@ from isoshard.model.hf.stored import stored_tensors
 from isoshard.options import JobOptions, TrainOptions
 
 _DEFAULT_KEEP = 2
+_LR_FROM_SCRATCH = 6e-4
+# With these values, an option is settled later: by the hardware, or by the data.
+_UNSETTLED = {"--precision": "auto", "--objective": "auto", "--beta": None, "--lr": None}
 
 
 def train(model: str, files: list[Path], job: JobOptions, options: TrainOptions, reporter: Reporter) -> None:
@@ -28,13 +31,15 @@ def train(model: str, files: list[Path], job: JobOptions, options: TrainOptions,
     record = folder.read_record()
     if record and job.precision == "auto":  # On other hardware too, it stays what it first came to.
         job = replace(job, precision=record.settings["--precision"])
-    settings = job.recorded() | options.recorded()
-    if job.precision == "auto":
-        del settings["--precision"]
+    given = job.recorded() | options.recorded()
+    settings = dict(setting for setting in given.items() if setting not in _UNSETTLED.items())
     folder.require_same_run(settings)
     commit = record.commit if record and record.model == model else None
     setup = Setup.prepare(model, files, job, reporter, held_out=options.eval_data, commit=commit)
-    source = setup.launch.folder
+    source, objective = setup.launch.task.folder, setup.launch.task.objective
+    if options.lr is None:
+        options = replace(options, lr=_LR_FROM_SCRATCH if job.init == "random" else objective.lr)
+    settings |= {"--objective": setup.data.objective, "--beta": objective.beta, "--lr": options.lr}
     # The template is recorded by its text, so that its file may move.
     settings |= {
         "model": source.fingerprint(),
@@ -68,11 +73,18 @@ def _train_rank(mesh: Mesh, run: Run, settings: Json) -> tuple[int, bool]:
     """Return the steps that are done, and whether the run is finished."""
     folder, note = run.folder, run.setup.reporter_of(mesh).note
     with run.stop.listening(is_launcher=False), folder.claimed(mesh):
-        model = run.setup.load_model(mesh)
+        learner = run.setup.load_learner(mesh)
+        model = learner.model
         model.end_tokens.update(run.setup.data.end_tokens)
-        optimizer = Optimizer.of(model, run.options)
         record = _updated_record(run, model, settings | {"--precision": model.precision})
         assert record.keep is not None
+        if mesh.rank == 0 and learner.objective.needs_starting_scores:
+            folder.write_record(record)  # The record makes the folder a run's, and says whose the scores are.
+        try:
+            data = RunData(run, learner)
+        except StoppedError:
+            return folder.saved_step(), False
+        optimizer = Optimizer.of(model, run.options)
         with Checkpoints(folder.checkpoints, optimizer, keep=record.keep, note=note) as checkpoints:
             progress = checkpoints.restore() or {"steps": run.steps, "epoch": 0, "step_in_epoch": 0}
             _admit_changes(run, record, settings, model.step)
@@ -82,7 +94,7 @@ def _train_rank(mesh: Mesh, run: Run, settings: Json) -> tuple[int, bool]:
             if (planned := progress["steps"]) != run.steps:
                 note(f"the run had {planned} steps; the rest now follow the schedule for {run.steps}")
             metrics = _begin(run, record, model, planned) if mesh.rank == 0 else None
-            loop = TrainingLoop(run, record, optimizer, checkpoints, metrics)
+            loop = TrainingLoop(run, record, learner, data, optimizer, checkpoints, metrics)
             loop.train(progress["epoch"], progress["step_in_epoch"])
 
         is_finished = model.step == run.steps
@@ -92,7 +104,7 @@ def _train_rank(mesh: Mesh, run: Run, settings: Json) -> tuple[int, bool]:
                 _load_export(model, folder)
                 is_finished = loop.evaluate()
         if metrics:
-            metrics.plot()
+            metrics.plot(learner.objective.figures)
     return model.step, is_finished
 
 

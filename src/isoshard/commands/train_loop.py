@@ -4,19 +4,21 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import NoReturn
 
-from isoshard.commands.evaluate import list_rows, mean_loss, rows_of
+from isoshard.commands.evaluate import list_rows, means_over, places_of
+from isoshard.commands.learner import Learner
 from isoshard.commands.metrics import Metrics
 from isoshard.commands.run_folder import RunFolder
 from isoshard.commands.run_record import Json, RunRecord
+from isoshard.commands.scored_data import ScoredData
 from isoshard.commands.setup import Setup
-from isoshard.commands.stop import StopRequest
-from isoshard.data.documents import Document, Integers
+from isoshard.commands.stop import StoppedError, StopRequest
+from isoshard.data.documents import Integers
 from isoshard.engine.checkpoint.checkpoints import Checkpoints
 from isoshard.engine.checkpoint.format import saved_steps
-from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.errors import NotFiniteError, RunError
 from isoshard.mesh.machine import peak_memory_mib
@@ -37,20 +39,34 @@ class Run:
     stop: StopRequest
 
     def batches(self, first_epoch: int, taken: int) -> Iterator[tuple[Integers, Json]]:
-        """Yield each step's documents by index, round and round the data, with the position after them."""
+        """Yield each step's rows by number, round and round the data, with the position after them."""
         data, batch_tokens = self.setup.data, self.setup.launch.options.batch_tokens
         for epoch in count(first_epoch):
-            steps = enumerate(data.step_indices(batch_tokens, epoch, self.shuffle_seed), start=1)
-            for number, indices in islice(steps, taken if epoch == first_epoch else 0, None):
-                yield indices, {"epoch": epoch, "step_in_epoch": number}
+            steps = enumerate(data.step_row_numbers(batch_tokens, epoch, self.shuffle_seed), start=1)
+            for number, rows in islice(steps, taken if epoch == first_epoch else 0, None):
+                yield rows, {"epoch": epoch, "step_in_epoch": number}
 
 
 class DivergedError(RunError):
     """The newest checkpoint was beyond the help of a lower rate, and has been set aside."""
 
 
-class _StoppedError(Exception):
-    """A request to stop came during an evaluation."""
+class RunData:
+    """This is a run's data and its held-out data, each with any scores of the starting model."""
+
+    def __init__(self, run: Run, learner: Learner) -> None:
+        """The model must not have been restored yet. A request to stop raises ``StoppedError``."""
+        setup, mesh, folder = run.setup, learner.model.mesh, run.folder
+        reporter, leave_if_asked = setup.reporter_of(mesh), partial(run.stop.leave_if_made, mesh)
+        # No step before the oldest checkpoint will be taken again.
+        done = mesh.job.gather_objects(min(saved_steps(folder.checkpoints), default=0))[0]
+        steps = (rows for rows, _ in islice(run.batches(0, 0), done, run.steps))
+        self.training = ScoredData(setup.data, mesh)
+        self.training.score(learner, steps, folder.starting_scores, reporter, leave_if_asked)
+        self.held_out = None if setup.held_out is None else ScoredData(setup.held_out, mesh)
+        if self.held_out is not None:
+            batches = self.held_out.data.step_row_numbers(setup.launch.options.batch_tokens, 0, None)
+            self.held_out.score(learner, batches, folder.starting_scores, reporter, leave_if_asked)
 
 
 class TrainingLoop:
@@ -60,12 +76,15 @@ class TrainingLoop:
         self,
         run: Run,
         record: RunRecord,
+        learner: Learner,
+        data: RunData,
         optimizer: Optimizer,
         checkpoints: Checkpoints,
         metrics: Metrics | None,
     ) -> None:
         self._run, self._record, self._metrics = run, record, metrics
         self._optimizer, self._model, self._checkpoints = optimizer, optimizer.model, checkpoints
+        self._learner, self._data = learner, data
         self._reporter = run.setup.reporter_of(self._model.mesh)
         self._position: Json = {}  # The data has been read up to here.
         self._saved_at = time.monotonic()
@@ -83,9 +102,8 @@ class TrainingLoop:
             while model.step < run.steps and not is_stopping:
                 if not self._evaluate_if_due():
                     break
-                started, (indices, position) = time.perf_counter(), next(batches)
-                documents = [run.setup.data[index] for index in indices.tolist()]
-                line = self._step(documents, indices)
+                started, (numbers, position) = time.perf_counter(), next(batches)
+                line, flops = self._step(numbers)
                 self._position = position
                 self._checkpoints.check()
                 is_due = (
@@ -95,7 +113,7 @@ class TrainingLoop:
                 peak_kib, is_saving, is_stopping = self._largest(peak_kib, is_due, run.stop.is_made())
                 line |= {"seconds": time.perf_counter() - started, "peak_memory_mib": peak_kib / 1024}
                 if self._metrics:
-                    self._metrics.add(line, self._speed(documents, line))
+                    self._metrics.add(line, self._speed(flops, line))
                 show(line["loss"], line["tokens"], line["seconds"])
                 if is_saving:
                     self._save()
@@ -108,25 +126,25 @@ class TrainingLoop:
         return not self._largest(bool(self._metrics and self._metrics.has(self._model.step, "eval_loss")))[0]
 
     def evaluate(self) -> bool:
-        """Add the held-out loss to this step's line. Return False if a request to stop came first."""
-        setup, step = self._run.setup, self._model.step
-        assert setup.held_out is not None
+        """Add the held-out figures to this step's line. Return False if a request to stop came first."""
+        run, model, held_out = self._run, self._model, self._data.held_out
+        assert held_out is not None
 
-        def leave_if_stopping(*_: object) -> None:
-            if self._largest(self._run.stop.is_made())[0]:
-                raise _StoppedError
+        def leave_if_asked(*_: object) -> None:
+            run.stop.leave_if_made(model.mesh)
 
         try:
-            leave_if_stopping()
-            loss, _ = mean_loss(
-                self._model, setup.held_out, setup.launch.options.batch_tokens, leave_if_stopping
+            leave_if_asked()
+            means, _ = means_over(
+                self._learner, held_out, run.setup.launch.options.batch_tokens, leave_if_asked
             )
-        except _StoppedError:
+        except StoppedError:
             return False
         if self._metrics:
-            self._metrics.amend(step, {"eval_loss": loss})
-        if loss is not None:
-            self._reporter.note(f"step {step}: held-out loss {loss:.4f}")
+            self._metrics.amend(model.step, {"eval_loss": None} | {f"eval_{k}": v for k, v in means.items()})
+        if means:
+            shown = ", ".join(f"{name} {value:.4f}" for name, value in means.items())
+            self._reporter.note(f"step {model.step}: held-out {shown}")
         return True
 
     def _evaluate_if_due(self) -> bool:
@@ -144,29 +162,32 @@ class TrainingLoop:
             self._reporter.note(f"step {step}: in the held-out data, {error}")
             return True
 
-    def _step(self, documents: list[Document], indices: Integers) -> Json:
-        """Take the next step, and return its line of metrics."""
+    def _step(self, numbers: Integers) -> tuple[Json, int]:
+        """Take the next step on the rows with these numbers, and return its line of metrics and its FLOPs."""
         model, optimizer, step = self._model, self._optimizer, self._model.step + 1
+        rows, starting = self._data.training.step(numbers)
         optimizer.lr = self._run.options.learning_rate(step, self._run.steps)
         line = {"step": step, "loss": None, "grad_norm": 0.0, "lr": optimizer.lr}
-        line |= {"tokens": sum(map(len, documents)), "targets": 0}
+        line |= {"tokens": sum(row.tokens for row in rows), "targets": 0}
         if step in self._record.skipped_steps:
             model.step = step
-            return line | {"skipped": True}
-        read_loss = model.start_backward(documents)
+            return line | {"skipped": True}, 0
+        read_result = self._learner.start_backward(rows, starting)
         try:
             norm = optimizer.step()
         except NotFiniteError:  # The optimizer has changed nothing, so the state is that of the step before.
             model.step -= 1
-            self._fail(step, read_loss(), indices, is_state_sound=True)
-        if not math.isfinite((loss := read_loss()) or 0.0):
-            self._fail(step, loss, indices, is_state_sound=False)
-        return line | {"loss": loss, "grad_norm": norm, "targets": model.targets} | _expert_metrics(model)
+            self._fail(step, read_result().loss, numbers, is_state_sound=True)
+        if not math.isfinite((result := read_result()).loss or 0.0):
+            self._fail(step, result.loss, numbers, is_state_sound=False)
+        line |= {"grad_norm": norm, "targets": result.targets}
+        line |= {name: mean.value for name, mean in result.means.items()}
+        return line | _expert_metrics(self._learner), result.flops
 
-    def _fail(self, step: int, loss: float | None, indices: Integers, is_state_sound: bool) -> NoReturn:
+    def _fail(self, step: int, loss: float | None, numbers: Integers, is_state_sound: bool) -> NoReturn:
         """End the run at a ``step`` whose loss or gradient is not finite, saving what came before."""
         self._go_back_if_diverged(step)
-        rows = rows_of(self._run.setup.data, indices)
+        rows = places_of(self._run.setup.data, numbers)
         if is_state_sound and self._model.step:
             self._save(keep_all=True)  # The run may have been diverging for a while.
         cause = "the gradient is not finite" if math.isfinite(loss or 0.0) else f"the loss is {loss}"
@@ -210,21 +231,19 @@ class TrainingLoop:
         """Return the largest of each value over the ranks. This also waits for the device."""
         return [max(column) for column in zip(*self._model.mesh.world.gather_integers(values), strict=True)]
 
-    def _speed(self, documents: list[Document], line: Json) -> Json:
+    def _speed(self, flops: int, line: Json) -> Json:
         if line.get("skipped"):
             return {}
-        cost, seconds = self._model.traits.cost, line["seconds"]
-        flops = sum(cost.model_flops(len(d), 0) for d in documents) + cost.model_flops(0, line["targets"])
-        return {
-            "tokens_per_second": line["tokens"] / seconds,
-            "mfu": flops / seconds / self._run.setup.launch.peak,
-        }
+        seconds, peak = line["seconds"], self._run.setup.launch.peak
+        return {"tokens_per_second": line["tokens"] / seconds, "mfu": flops / seconds / peak}
 
 
-def _expert_metrics(model: Model) -> Json:
+def _expert_metrics(learner: Learner) -> Json:
     """A layer's load is its busiest expert's tokens over the mean."""
+    model = learner.model
     traits, counts = model.traits, model.expert_tokens
     if not traits.routers:
         return {}
     load = [max(layer) * len(layer) / sum(layer) for layer in counts] if counts else None
-    return ({"aux_loss": model.aux_loss} if traits.has_balancing_loss else {}) | {"expert_load": load}
+    is_balanced = traits.has_balancing_loss and learner.objective.has_dropout
+    return ({"aux_loss": model.aux_loss} if is_balanced else {}) | {"expert_load": load}

@@ -108,7 +108,7 @@ def compare(title: str, actual: Outcome, expected: Outcome, allowed: Callable[[s
 
 
 def errors(actual: Outcome, expected: Outcome) -> dict[str, float]:
-    """A gradient that should be 0, as a key's bias's is, has only noise; so sizes count from a floor."""
+    """Sizes count from a floor, since what should be 0, as a key's bias's gradient is, has only noise."""
     sizes = {name: _norm(gradient) for name, gradient in expected[1].items()}
     floor, found = max(1e-3 * max(sizes.values()), 1e-300), {}
     for name in sorted(sizes.keys() | actual[1].keys()):
@@ -117,7 +117,7 @@ def errors(actual: Outcome, expected: Outcome) -> dict[str, float]:
             found[name] = math.inf
         else:
             found[name] = _norm(own - other) / max(sizes[name], floor)
-    return found | {"loss": abs(actual[0] - expected[0]) / max(abs(expected[0]), 1e-300)}
+    return found | {"loss": abs(actual[0] - expected[0]) / max(abs(expected[0]), floor)}
 
 
 def _norm(x: Tensor) -> float:

@@ -1,7 +1,7 @@
 """``isoshard verify``: one step on a layout, against one device and against Transformers' own model."""
 
-import math
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -9,24 +9,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
+from torch import Tensor
 
 from isoshard.commands.launch import Launch, open_model
+from isoshard.commands.learner import Learner
 from isoshard.commands.shrink import shrink
-from isoshard.commands.synthetic import random_documents
+from isoshard.commands.synthetic import made_up_rows, random_documents
+from isoshard.commands.task import Task, asked_objective
+from isoshard.commands.transformers_step import TransformersModel
 from isoshard.commands.verdict import TOLERANCES, Outcome, Verdict, compare, errors, lone_mesh
 from isoshard.data.cache import piece_length, prepare
-from isoshard.data.documents import IGNORED, Document
+from isoshard.data.documents import Dataset, Document, Row
 from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.errors import InputError
 from isoshard.mesh.launch.torchrun import launched_ranks
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.mesh import Mesh
-from isoshard.model.architecture import Architecture
 from isoshard.model.hf.folder import ModelFolder
-from isoshard.model.hf.stored import Stored, by_current_names
 from isoshard.objectives.examples import to_example
+from isoshard.objectives.objective import Objective, StartingScores
 from isoshard.options import JobOptions
 from isoshard.planning.hardware import host_memory
 
@@ -64,69 +66,97 @@ def verify_layout(model: str, files: list[Path], options: JobOptions) -> Report:
                 f"so it was shrunk: random weights, {len(small.layers)} layers, hidden size {small.hidden}, "
                 f"vocabulary {small.vocabulary}, the same head counts."
             )
-        documents = _documents(options, files, original, folder.architecture)
-        launch = Launch.plan(options, folder, len(documents), max(map(len, documents)))
-        notes.append(
-            f"One step of {len(documents)} documents, "
-            f"{sum(map(len, documents))} tokens, in {options.precision}."
-        )
+        if files:
+            asked = asked_objective(original, options)
+            data = prepare(
+                files, original, options.seq_len, objective=asked, label_names=original.label_names
+            )
+            task = Task.of(folder, options, data.objective, data.label_names)
+            rows = _first_step(data, task, original, options.batch_tokens)
+        else:
+            task = Task.without_data(folder, options)
+            rows = _random_rows(task, original, options)
+        lengths = [len(document) for row in rows for document in row.documents]
+        launch = Launch.plan(options, task, len(lengths), max(lengths))
+        notes.append(f"One step of {len(lengths)} documents, {sum(lengths)} tokens, in {options.precision}.")
         return Report(
-            notes,
-            [_against_one_device(launch, documents), _against_transformers(launch, documents, Path(scratch))],
+            notes, [_against_one_device(launch, rows), _against_transformers(launch, rows, Path(scratch))]
         )
 
 
-def _documents(
-    options: JobOptions, files: list[Path], original: ModelFolder, arch: Architecture
-) -> list[Document]:
-    """The data's first step that has a target, or random documents of uneven lengths."""
-    if not files:
-        longest = min(piece_length(original, options.seq_len), options.seq_len or options.batch_tokens // 2)
-        lengths = [max(2, longest * share // 100) for share in (100, 47, 23, 11, 1)]
-        return [random_documents(arch, 1, length, options.seed + length)[0] for length in lengths]
-    for step in prepare(files, original, options.seq_len).steps(options.batch_tokens):
+def _random_rows(task: Task, original: ModelFolder, options: JobOptions) -> list[Row]:
+    """Their documents' lengths are uneven."""
+    longest = min(piece_length(original, options.seq_len), options.seq_len or options.batch_tokens // 2)
+    shares = (100, 47, 23, 11, 1, 5)
+    documents = [
+        random_documents(task.folder.architecture, 1, max(2, longest * share // 100), options.seed + share)[0]
+        for share in shares
+    ]
+    return made_up_rows(task.objective, documents)
+
+
+def _first_step(data: Dataset, task: Task, original: ModelFolder, batch_tokens: int) -> list[Row]:
+    """Return the first step that has a gradient, with its ids inside the vocabulary of the task's model."""
+    arch = task.folder.architecture
+    traits = replace(arch.traits, vocabulary=original.architecture.vocabulary)
+
+    def fitted(document: Document) -> Document:
         # A masked model's documents are masked once, for every run.
-        examples = [
-            to_example(one, 0, original.architecture.traits, original.mask_tokens, None) for one in step
-        ]
-        if any(example.targets for example in examples):
-            pairs = [
-                (e.ids, d.labels if arch.causal else e.answers) for e, d in zip(examples, step, strict=True)
-            ]
-            return [
-                Document(ids % arch.vocabulary, np.where(x < 0, x, x % arch.vocabulary)) for ids, x in pairs
-            ]
-    raise InputError(f"{files[0]}: the text is so short that no token was masked")
+        example = to_example(document, 0, traits, original.mask_tokens, None)
+        labels = document.labels if arch.causal else example.answers
+        return Document(example.ids % arch.vocabulary, np.where(labels < 0, labels, labels % arch.vocabulary))
+
+    for step in data.row_steps(batch_tokens):
+        rows = [replace(row, documents=list(map(fitted, row.documents))) for row in step]
+        groups = task.objective.step_loss(rows, [None] * len(rows)).groups
+        if any(to_example(x, 0, traits, None, None).targets for group in groups for x in group):
+            return rows
+    raise InputError(
+        f"{data.files[0]}: no step has a gradient, "
+        "since the text is so short that no token was masked, or each group's rewards are equal"
+    )
 
 
-def _outcome(model: Model, documents: list[Document], dropout: bool = True) -> Outcome:
-    if model.lora:  # until B has moved, A's gradient is 0
-        model.backward(documents)
+def _nearby_scores(
+    objective: Objective, rows: list[Row], logprobs: Callable[[list[Row]], list[list[Tensor]]]
+) -> StartingScores:
+    """Make up a starting model near the one that gives ``logprobs``, so that every term has a gradient."""
+    if not objective.needs_starting_scores:
+        return [None] * len(rows)
+    return [
+        objective.starting_scores(row, [x.detach() + 0.1 * torch.arange(len(x)).to(x).cos() for x in own])
+        for row, own in zip(rows, logprobs(rows), strict=True)
+    ]
+
+
+def _outcome(learner: Learner, rows: list[Row], dropout: bool = True) -> Outcome:
+    model, starting = learner.model, _nearby_scores(learner.objective, rows, learner.logprobs)
+    if model.lora:  # Until B has moved, A's gradient is 0.
+        learner.start_backward(rows, starting)
         Optimizer(model, lr=0.1, kind="sgd").step()
-    loss = model.backward(documents, dropout=dropout) or 0.0
+    loss = learner.start_backward(rows, starting, dropout)().loss or 0.0
     gradients = ((name, gradient.cpu()) for name, gradient in model.gradients())
     return loss, {name: gradient for name, gradient in gradients if model.mesh.rank == 0}
 
 
-def _on_layout(mesh: Mesh, launch: Launch, documents: list[Document]) -> Outcome:
-    return _outcome(launch.load_model(mesh), documents)
+def _on_layout(mesh: Mesh, launch: Launch, rows: list[Row]) -> Outcome:
+    return _outcome(launch.load_learner(mesh), rows)
 
 
-def _against_one_device(launch: Launch, documents: list[Document]) -> Verdict:
+def _lone_learner(launch: Launch, **options: Any) -> Learner:
+    task, mesh = launch.task, lone_mesh(launch.device)
+    return Learner(Model(task.folder, mesh, data=launch.data, seed=launch.options.seed, **options), task)
+
+
+def _against_one_device(launch: Launch, rows: list[Row]) -> Verdict:
     """The noise to be expected is how far one device is from itself in the next wider precision."""
     options = launch.options
 
-    def on_one_device(precision: Any) -> Outcome:
-        same: dict[str, Any] = {
-            "seed": options.seed,
-            "lora_rank": options.lora_rank,
-            "lora_alpha": options.lora_alpha,
-        }
-        return _outcome(
-            Model(launch.folder, lone_mesh(launch.device), precision=precision, **same), documents
-        )
+    def on_one_device(precision: str) -> Outcome:
+        lora = {"lora_rank": options.lora_rank, "lora_alpha": options.lora_alpha}
+        return _outcome(_lone_learner(launch, precision=precision, **lora), rows)
 
-    actual = launch.run(_on_layout, launch, documents)[0]
+    actual = launch.run(_on_layout, launch, rows)[0]
     expected = on_one_device(options.precision)
     noise = dict.fromkeys(["loss", *expected[1]], TOLERANCES[torch.float64] / _NOISE_MARGIN)
     if options.precision in _WIDER:
@@ -136,39 +166,18 @@ def _against_one_device(launch: Launch, documents: list[Document]) -> Verdict:
     return compare(title, actual, expected, lambda name: _NOISE_MARGIN * max(noise.get(name, 0), typical))
 
 
-def _against_transformers(launch: Launch, documents: list[Document], scratch: Path) -> Verdict:
+def _against_transformers(launch: Launch, rows: list[Row], scratch: Path) -> Verdict:
     """Compare in fp32, and without dropout, the balancing loss or adapters, where Transformers differs."""
-    folder, arch = launch.folder, launch.folder.architecture
-    path = launch.folder.path
-    model = Model(folder, lone_mesh(launch.device), precision="fp32", seed=launch.options.seed)
-    if folder.stored is None:  # in fp32, whatever dtype the config names
-        model.export(path := scratch / "random", dtype="fp32")
-    actual = _outcome(model, documents, dropout=False)
-    del model
-    expected = _transformers_outcome(path, arch, documents, launch.device)
+    folder, objective, path = launch.task.folder, launch.task.objective, launch.task.folder.path
+    learner = _lone_learner(launch, precision="fp32")
+    if folder.stored is None or folder.label_names:  # Some weights may be random.
+        learner.model.export(path := scratch / "random", dtype="fp32")
+    actual = _outcome(learner, rows, dropout=False)
+    del learner
+    theirs = TransformersModel(path, folder.architecture, launch.device)
+    with torch.no_grad():
+        starting = _nearby_scores(
+            objective, rows, lambda _: [list(map(theirs.output, x.documents)) for x in rows]
+        )
+    expected = theirs.outcome(objective.step_loss(rows, starting))
     return compare("one device against Transformers", actual, expected, lambda _: TOLERANCES[torch.float32])
-
-
-def _transformers_outcome(path: Path, arch: Architecture, documents: list[Document], device: str) -> Outcome:
-    from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
-    from transformers.utils import logging
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    kind: Any = AutoModelForCausalLM if arch.causal else AutoModelForMaskedLM
-    model = kind.from_pretrained(
-        path, dtype=torch.float32, use_safetensors=True, experts_implementation="eager"
-    )
-    model.to(device).eval()
-    labels = [torch.tensor(document.labels[arch.causal :], device=device) for document in documents]
-    targets, losses = sum(int((own != IGNORED).sum()) for own in labels), []
-    for document, own in zip(documents, labels, strict=True):
-        logits = model(torch.tensor(document.ids, device=device)[None]).logits[0, : len(own)]
-        loss = cross_entropy(logits, own, reduction="sum") / targets
-        loss.backward()
-        losses.append(loss.item())
-    held = {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}
-    stored = by_current_names(
-        [Stored(path, key, tuple(x.shape), x.dtype) for key, x in held.items()], arch.names
-    )
-    return math.fsum(losses), {name: held[tensor.key][tensor.index()] for name, tensor in stored.items()}

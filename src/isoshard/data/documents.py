@@ -96,6 +96,10 @@ class Row:
     margin: float = 0.0  # A reward model must score the chosen completion higher by this much.
     label: int | None = None  # This is an index into the data set's ``label_names``.
 
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.documents))
+
 
 @dataclass(frozen=True)
 class Dataset(Sequence[Document]):
@@ -170,6 +174,9 @@ class Dataset(Sequence[Document]):
     def row_count(self) -> int:
         return len(self._row_ends)
 
+    def row_lengths(self) -> Integers:
+        return np.diff(self.ends[self._row_ends - 1], prepend=0)
+
     def row(self, number: int) -> Row:
         number = range(self.row_count)[number]
         span = slice(self._row_ends[number - 1] if number else 0, self._row_ends[number])
@@ -198,6 +205,9 @@ class Dataset(Sequence[Document]):
 
     def _place(self, file: int, row: int, line: int) -> str:
         return str(Place(self.files[file], row, line))
+
+    def row_place(self, number: int) -> str:
+        return self.place(int(self._row_ends[number]) - 1)
 
     def notes(self) -> list[str]:
         """Return a line for each way in which the documents are not simply the files' rows."""
@@ -241,7 +251,7 @@ class Dataset(Sequence[Document]):
         if seed is not None:
             # NumPy promises that this generator, unlike its newer ones, never changes its numbers.
             np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
-        ends = np.cumsum(np.diff(self.ends[self._row_ends - 1], prepend=0)[order])
+        ends = np.cumsum(self.row_lengths()[order])
         start = 0
         while start < len(order):
             limit = (int(ends[start - 1]) if start else 0) + min(batch_tokens, self.tokens)

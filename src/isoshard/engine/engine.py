@@ -92,8 +92,11 @@ class Engine:
         total = self._forward(self._examples(self._groups(batch, loss), None), loss)
         return total.item() if self.targets else None
 
-    def logprobs(self, documents: Sequence[Document]) -> list[Tensor]:
-        """Return the log-probabilities of each document's targets, without dropout and without a gradient."""
+    def logprobs(self, documents: Batch) -> list[Tensor]:
+        """Return the log-probabilities of each document's targets, without dropout and without a gradient.
+
+        Groups of documents are computed in the micro-batches that ``backward`` would make of them.
+        """
         if self.traits.labels:
             raise InputError("the model has a scoring head, so it has no log-probabilities; call scores()")
         return self._outputs(documents)
@@ -104,20 +107,28 @@ class Engine:
             raise InputError("the model has no scoring head; give it labels=, or call logprobs()")
         return self._outputs(documents)
 
-    def _outputs(self, documents: Sequence[Document]) -> list[Tensor]:
+    def sum_once(self, x: Tensor) -> Tensor:
+        """Sum over the ranks what their calls of a group's loss have left in ``x``, counting each group once.
+
+        The last stage calls that loss on all of a replica's tensor and context ranks alike.
+        """
+        is_counted = self.mesh.tp.rank == self.mesh.context.rank == 0
+        return self.mesh.world.sum(x if is_counted else torch.zeros_like(x)).wait()
+
+    def _outputs(self, batch: Batch) -> list[Tensor]:
         """Return what a group's loss would be given for each document."""
-        groups, mesh = self._examples([[document] for document in documents], None), self.mesh
-        sizes = [self.traits.labels or example.targets for (example,) in groups.values()]
-        starts = list(accumulate(sizes, initial=0))
-        found = torch.zeros(sum(sizes), dtype=wide(self.parallelism.dtype), device=mesh.device)
 
         def keep(number: int, outputs: list[Tensor]) -> Tensor:
-            if mesh.tp.rank == mesh.context.rank == 0:  # The others have the same ones.
-                found[starts[number] : starts[number + 1]] = outputs[0]
+            for example, output in zip(groups[number], outputs, strict=True):
+                found[starts[example.number] : starts[example.number + 1]] = output
             return found.new_zeros(())
 
+        groups = self._examples(self._groups(batch, keep), None)
+        sizes = [self.traits.labels or example.targets for group in groups.values() for example in group]
+        starts = list(accumulate(sizes, initial=0))
+        found = torch.zeros(sum(sizes), dtype=wide(self.parallelism.dtype), device=self.mesh.device)
         self._forward(groups, keep)
-        return list(mesh.world.sum(found).wait().split(sizes)) if sizes else []
+        return list(self.sum_once(found).split(sizes)) if sizes else []
 
     @torch.no_grad()
     def _forward(self, groups: Groups, loss: Loss) -> Tensor:
