@@ -20,6 +20,7 @@ GROUP = {"prompt": [QUESTION], "completions": [[GOOD], "Green", reply("Red")], "
 ID_GROUP = {"prompt_ids": [5, 6], "completion_ids": [[7, 8, 9], [10]], "rewards": [0.1, 0]}
 SAMPLED = ID_GROUP | {"logprobs": [[-0.1, -0.2, -0.3], [-4]]}
 WHOLE_CHATS = {"chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]}
+ASKED_AGAIN = {"chosen": [BAD, QUESTION, GOOD], "rejected": [GOOD, QUESTION, BAD]}
 
 ORDINARY_PAIRS = [
     TEXT_PAIR,
@@ -63,6 +64,7 @@ def shared_gpt(message):
     [
         (PAIR | {"chosen": "Blue", "rejected": "Green"}, PAIR),
         (PAIR | {"prompt": "Sky?"}, PAIR),
+        (ASKED_AGAIN | {"prompt": "Sky?"}, ASKED_AGAIN | {"prompt": [QUESTION]}),
         (WHOLE_CHATS | {"prompt": [QUESTION]}, PAIR),
         (WHOLE_CHATS | {"prompt": "Sky?", "question": "Sky?", "score_chosen": 8}, PAIR),
         (WHOLE_CHATS | {"prompt": "Sky?", "messages": [QUESTION, GOOD]}, PAIR),

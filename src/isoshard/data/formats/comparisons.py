@@ -133,7 +133,8 @@ def _repeats(chat: list[Message], prompt: Fields) -> bool:
     """Tell whether a side is a whole chat, with the prompt in it."""
     asked = prompt.get("prompt", prompt.get("instruction"))
     if isinstance(asked, str):
-        return any(one["role"] == "user" and asked.strip() in one["content"] for one in chat)
+        is_asked = any(one["role"] == "user" and asked.strip() in one["content"] for one in chat)
+        return is_asked and chat[0]["role"] != "assistant"
     messages = to_messages(asked, "prompt", "user")
     return len(chat) > len(messages) and chat[: len(messages)] == messages
 
