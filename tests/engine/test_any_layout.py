@@ -15,7 +15,7 @@ from isoshard.mesh.layout import AXES, Layout
 
 # Each is an objective and its beta. The draws take them in turn.
 OBJECTIVES = [("sft", None), ("dpo", 0.3), ("reward", None), ("sft", None), ("grpo", 0.0)]
-OBJECTIVES += [("classify", None), ("sft", None), ("grpo", 0.2)]
+OBJECTIVES += [("classify", None), ("distill", None), ("grpo", 0.2)]
 
 
 def draw_layout(draw, has_experts):
@@ -58,7 +58,12 @@ def test_every_gradient(on_ranks, tmp_path, seed):
         experts = "num_local_experts" if family == "mixtral" else "num_experts"
         shape |= {experts: max(3, layout.ep) + draw(0, 1, 4), "router_aux_loss_coef": balancing}
     path = make_model(tmp_path / "model", family, dropout=dropout, labels=LABELS.get(name, 0), **shape)
-    task = make_task(path, name, beta)
+    teacher = None
+    if name == "distill":  # It is wider and deeper than the student, and of any family of the same kind.
+        kind = "bert" if family == "bert" else draw("qwen2", "gemma3_text", "gpt2")
+        larger = {"hidden_size": heads * 8, "num_hidden_layers": shape["num_hidden_layers"] + 1}
+        teacher = make_model(tmp_path / "teacher", kind, dropout=0.2, **shape | larger)
+    task = make_task(path, name, beta, teacher)
     lengths = [draw(2, 3, 150), *(generator.randint(1, 40) for _ in range(draw(name != "sft", 2, 7)))]
     documents, lora = make_documents(lengths, seed, vocabulary), draw({}, {}, {}, {"lora_rank": 2})
     options = {
@@ -74,7 +79,7 @@ def test_every_gradient(on_ranks, tmp_path, seed):
     result = on_ranks(ranks.objective_step, str(layout), *step, **options, **lora)[-1]
     expected = [on_ranks(ranks.objective_step, "dp=1", *step, **lora)[0]]
     if not (lora or ((dropout or balancing) and name not in ("dpo", "grpo", "reward"))):
-        expected.append(reference_objective_step(name, path, *step[1:], beta))
+        expected.append(reference_objective_step(name, path, *step[1:], beta, teacher))
     for other in expected:
         assert_steps_match(result, other, 1e-9)
         assert result[3] == pytest.approx(other[3], rel=1e-9)

@@ -2,12 +2,13 @@
 
 import json
 import math
+import shutil
 from unittest import mock
 
 import pytest
 from losses import logprobs_of, reference_figures, write_rows
-from oracle import load_reference, make_model
-from runs import OPTIONS, assert_same_run, metrics, record
+from oracle import config_only, load_reference, make_model
+from runs import OPTIONS, assert_same_run, edit_weight, metrics, record
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import isoshard
@@ -19,6 +20,7 @@ FIGURES = {
     "grpo": ["reward", "kl"],
     "reward": ["accuracy", "margin"],
     "classify": ["accuracy"],
+    "distill": [],
 }
 LAYOUTS = {"dpo": "pp=2", "grpo": "cp=2", "reward": "tp=2", "classify": "fsdp=2", "distill": "tp=2"}
 JOB = OPTIONS[: OPTIONS.index("--lr")]
@@ -97,6 +99,34 @@ def test_a_resume_checks_the_objective_and_its_beta(command, model, tmp_path):
     assert "--beta was 0.1, and is now 0.2" in command(*train, "--beta", 0.2, status=2)[1]
 
 
+def test_a_resume_checks_the_teacher_but_lets_it_move(command, model, teacher, tmp_path):
+    train = "train", model, write_rows(tmp_path / "rows.jsonl", "sft"), "--out", tmp_path / "run", "--teacher"
+    assert "objective distill" in command(*train, teacher)[1]
+    moved = shutil.copytree(teacher, tmp_path / "moved")
+    assert "the run is finished" in command(*train, moved)[1]
+    edit_weight(moved, "model.norm.weight", 3, 0.5)
+    assert "the teacher differs" in command(*train, moved, status=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"vocab_size": 98}, "has a vocabulary of 98"), ({"max_position_embeddings": 4}, "give --seq-len 4")],
+)
+def test_a_teacher_that_does_not_suit_is_refused_before_the_run(command, model, tmp_path, settings, message):
+    data, other = write_rows(tmp_path / "a.jsonl", "sft"), make_model(tmp_path / "other", "gpt2", **settings)
+    assert (
+        message in command("train", model, data, "--out", tmp_path / "run", "--teacher", other, status=2)[1]
+    )
+    assert not (tmp_path / "run").exists()
+
+
+def test_verify_shrinks_a_teacher_with_its_student(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("isoshard.commands.verify.host_memory", lambda: 10**8)
+    shape = {"model_type": "llama", "num_attention_heads": 2, "vocab_size": 50_000}
+    student, teacher = (config_only(tmp_path / str(n), hidden_size=n, **shape).path for n in (256, 512))
+    assert "the teacher and the model were shrunk" in command("verify", student, "--teacher", teacher)[0]
+
+
 def test_auto_goes_by_a_models_scoring_head(command, tmp_path):
     scorer, data = make_model(tmp_path / "model", labels=1), write_rows(tmp_path / "rows.jsonl", "reward")
     assert "objective reward" in command("eval", scorer, data)[1]
@@ -122,6 +152,8 @@ def test_eval_of_dpo_with_and_without_a_starting_model(command, model, tmp_path)
     data = write_rows(tmp_path / "pairs.jsonl", "dpo")
     line = command("eval", model, data, *JOB, "--starting-model", model)[0]
     assert line.startswith(f"loss {math.log(2):.6f}  accuracy 0.0000  margin 0.0000  targets ")
+    other = make_model(tmp_path / "other", vocab_size=98)
+    assert "with the vocabulary of" in command("eval", model, data, "--starting-model", other, status=2)[1]
     stdout, stderr = command("eval", model, data, *JOB, "--json")
     rows = next(isoshard.load_data(data, model).row_steps(10**6))
     expected = reference_figures("dpo", load_reference(model), rows, [[0, 0]] * len(rows), 0.1)
@@ -153,3 +185,14 @@ def test_the_plan_is_for_a_row_that_is_larger_than_a_step(command, model, tmp_pa
     with mock.patch.object(Launch, "plan", side_effect=Launch.plan) as plan:
         command("eval", model, data, "--batch-tokens", 10)
     assert plan.call_args.args[2:4] == (6, 10)
+
+
+def test_the_plan_keeps_a_pair_in_one_micro_batch(command, model):
+    def activations(name):
+        sizes = "--seq-len", 100, "--micro-tokens", 1, "--batch-tokens", 400, "--recompute", "none"
+        plan = command(
+            "plan", model, "--objective", name, *sizes, "--devices", 1, "--hardware", "h100", "--json"
+        )
+        return json.loads(plan[0])["rows"][0]["memory_mib"]["activations"]
+
+    assert activations("dpo") == pytest.approx(2 * activations("grpo"))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from oracle import AtLeast, load_reference, reference_loss, step_with_loss
 
-from isoshard.commands.task import Task
+from isoshard.commands.task import Task, open_teacher
 from isoshard.data.documents import Row
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.options import JobOptions
@@ -16,7 +16,11 @@ LABELS = {"reward": 1, "classify": 3}  # These objectives' models have a scoring
 
 
 def make_task(path, name, beta=None, teacher=None):
-    return Task.of(ModelFolder.open(path), JobOptions(beta=beta, teacher=teacher and str(teacher)), name)
+    folder, options = (
+        ModelFolder.open(path),
+        JobOptions(objective=name, beta=beta, teacher=teacher and str(teacher)),
+    )
+    return Task.of(folder, open_teacher(folder, options), options)
 
 
 def make_rows(name, documents, vocabulary, seed=0):

@@ -9,7 +9,7 @@ import torch
 
 from isoshard.commands.launch import Launch, as_arguments, open_model
 from isoshard.commands.synthetic import layers_alone, made_up_rows, random_documents, step_documents
-from isoshard.commands.task import Task
+from isoshard.commands.task import Task, open_teacher
 from isoshard.data.cache import piece_length
 from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
@@ -62,7 +62,7 @@ def benchmark(model: str, options: JobOptions, bench: BenchOptions) -> Report:
         raise InputError("--layers-only leaves out the head, and so the objective; drop either")
     if layers_only:
         folder = replace(folder, architecture=layers_alone(folder.architecture))
-    task = Task.without_data(folder, options)
+    task = Task.of(folder, open_teacher(folder, options, options.init == "stored"), options)
     length = piece_length(folder, options.seq_len)
     if options.seq_len is None:
         length = max(2, min(length, options.batch_tokens // task.objective.made_up_documents))

@@ -16,6 +16,7 @@ from isoshard.data.documents import Dataset, Integers
 from isoshard.errors import InputError, NotFiniteError
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.hf.folder import ModelFolder
+from isoshard.objectives.distill import require_teacher
 from isoshard.options import EvalOptions, JobOptions
 
 _LISTED_ROWS = 10
@@ -72,7 +73,15 @@ def _starting_model(setup: Setup, options: EvalOptions) -> ModelFolder | None:
             raise InputError("--starting-model is for dpo, and for grpo with a --beta; leave it out")
         return None
     if options.starting_model is not None:
-        return ModelFolder.open(options.starting_model)
+        starting = ModelFolder.open(options.starting_model)
+        try:
+            require_teacher(task.folder, starting)  # It too must predict the same tokens by the same ids.
+        except InputError:
+            raise InputError(
+                f"--starting-model {starting.name} must be a causal language model "
+                f"with the vocabulary of {task.folder.name}"
+            ) from None
+        return starting
     run = RunFolder(task.folder.path.parent)
     if run.model == task.folder.path and (record := run.find_record()) and record.has_stored_model:
         return record.open_model("give --starting-model")

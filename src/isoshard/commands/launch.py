@@ -18,7 +18,7 @@ from isoshard.mesh.machine import choose_device, cores, has_bf16, keep_freed_mem
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.options import JobOptions, ModelOptions, Strategy
-from isoshard.planning.case import Choice, Workload
+from isoshard.planning.case import Choice
 from isoshard.planning.hardware import this_machine
 from isoshard.planning.limits import require_layout
 from isoshard.planning.placement import DataSummary
@@ -71,11 +71,12 @@ class Launch:
         length: int,
         is_training: bool = True,
         data: DataSummary | None = None,
+        largest_row: int | None = None,
     ) -> "Launch":
         """Choose what the options leave open, for steps of that many documents of that length."""
         device, arch = choose_device(options.device), task.folder.architecture
         precision = likely_precision(options, device)
-        work = Workload(arch, documents, length, precision, is_training, options.lora_rank, data)
+        work = task.workload(documents, length, precision, options.lora_rank, is_training, data, largest_row)
         found = []
         for ranks in _rank_counts(options, device, documents * arch.traits.cost.document(length, length)):
             hardware = this_machine(device, work.precision, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from isoshard.commands.task import Task
 from isoshard.data.documents import Row
 from isoshard.engine.model import Model
+from isoshard.engine.teacher import Teacher
 from isoshard.objectives.interface import GroupLoss
 from isoshard.objectives.objective import StartingScores, StepLoss
 
@@ -35,6 +36,7 @@ class Learner:
 
     def __init__(self, model: Model, task: Task) -> None:
         self.model, self.objective = model, task.objective
+        self._teacher = None if task.teacher is None else Teacher(task.teacher, model)
 
     def start_backward(
         self, rows: Sequence[Row], starting: StartingScores, dropout: bool = True
@@ -42,11 +44,13 @@ class Learner:
         """Take the step's gradient without waiting for the device. Calling the result waits."""
         step = _Step(self.model, rows, self.objective.step_loss(rows, starting))
         dropout = dropout and self.objective.has_dropout
-        return step.reader(self.model.start_backward(step.groups, step.loss, dropout=dropout))
+        return step.reader(
+            self.model.start_backward(step.groups, step.loss or self._teacher, dropout=dropout)
+        )
 
     def evaluate(self, rows: Sequence[Row], starting: StartingScores) -> StepResult:
         step = _Step(self.model, rows, self.objective.step_loss(rows, starting))
-        loss = self.model.evaluate(step.groups, step.loss)
+        loss = self.model.evaluate(step.groups, step.loss or self._teacher)
         return step.reader(lambda: loss)()
 
     def logprobs(self, rows: Sequence[Row]) -> list[list[Tensor]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from isoshard.commands.launch import as_arguments, likely_precision, open_model
 from isoshard.commands.synthetic import step_documents
-from isoshard.commands.task import Task
+from isoshard.commands.task import Task, open_teacher
 from isoshard.data.cache import piece_length
 from isoshard.errors import InputError
 from isoshard.mesh.layout import MAX_RANKS, Layout
@@ -44,8 +44,9 @@ class Plan:
 
 
 def plan(model: str, options: JobOptions, cluster: PlanOptions) -> Plan:
-    task = Task.without_data(open_model(model, replace(options, init="random")), options)
-    folder, objective = task.folder, task.objective
+    folder = open_model(model, replace(options, init="random"))
+    task = Task.of(folder, open_teacher(folder, options, with_weights=False), options)
+    objective = task.objective
     devices = cluster.devices
     given = Strategy(**options.values(Strategy))
     is_local = cluster.hardware == "local"
@@ -53,14 +54,8 @@ def plan(model: str, options: JobOptions, cluster: PlanOptions) -> Plan:
     precision = "bf16" if precision == "auto" else precision
     length = piece_length(folder, options.seq_len)
     length = options.seq_len or max(2, min(length, options.batch_tokens // objective.made_up_documents))
-    work = Workload(
-        folder.architecture,
-        step_documents(objective, options.batch_tokens, length),
-        length,
-        precision,
-        True,
-        options.lora_rank,
-    )
+    documents = step_documents(objective, options.batch_tokens, length)
+    work = task.workload(documents, length, precision, options.lora_rank)
     hardware = _hardware(options, cluster, precision, devices)
     if options.layout == "auto":
         predictions = ranked(work, devices, hardware, given, cluster.top)

@@ -33,6 +33,8 @@ class RunRecord:
     model: str = ""  # This is the model's name on the hub, or where it last lay.
     commit: str | None = None
     weights: str | None = None  # This hashes every tensor of the model.
+    teacher: str | None = None
+    teacher_commit: str | None = None
     keep: int | None = None
     not_finite: Json | None = None  # This has the ``step`` that last was not finite, and its ``rows``.
     skipped_steps: list[int] = field(default_factory=list)

@@ -17,7 +17,7 @@ import numpy as np
 
 from isoshard.commands.launch import Launch, open_model
 from isoshard.commands.learner import Learner
-from isoshard.commands.task import Task, asked_objective
+from isoshard.commands.task import Task, asked_objective, open_teacher
 from isoshard.data.cache import prepare
 from isoshard.data.documents import Dataset
 from isoshard.errors import InputError
@@ -64,12 +64,13 @@ class Setup:
         is_training: bool = True,
         held_out: list[Path] | None = None,
         commit: str | None = None,
+        teacher_commit: str | None = None,
     ) -> "Setup":
         """The plan is for a step of the longest documents, held-out ones included, so that all steps fit."""
         folder = open_model(model, options, commit)
-        asked, names = asked_objective(folder, options), folder.label_names
-        data = prepare(files, folder, options.seq_len, objective=asked, label_names=names)
-        task, held = Task.of(folder, options, data.objective, data.label_names), None
+        teacher = open_teacher(folder, options, commit=teacher_commit)
+        data = prepare(files, folder, options.seq_len, objective=asked_objective(folder, options))
+        task, held = Task.of(folder, teacher, options, data), None
         if held_out:
             held = prepare(
                 held_out,
@@ -81,12 +82,17 @@ class Setup:
             )
         both = [data] if held is None else [data, held]
         longest = max(int(np.diff(one.ends, prepend=0).max()) for one in both)
+        if teacher and longest > (limit := teacher.architecture.traits.learnt_positions or longest):
+            raise InputError(
+                f"a document has {longest} tokens, but the teacher has learnt only {limit} positions; "
+                f"give --seq-len {limit}"
+            )
         documents = round(min(options.batch_tokens, max(one.tokens for one in both)) / longest)
         # A row stays in one step, even if it is larger than --batch-tokens.
         largest_row = math.ceil(max(one.row_lengths().max() for one in both) / longest)
         summary = DataSummary.of(data, task.folder.architecture)
         launch = Launch.plan(
-            options, task, max(documents, largest_row), max(longest, 2), is_training, summary
+            options, task, max(documents, largest_row), max(longest, 2), is_training, summary, largest_row
         )
         return cls(reporter, launch, data, held)
 
@@ -103,8 +109,11 @@ class Setup:
         parameters = sum(map(math.prod, model.state.shapes.values()))
         note(f"{parameters:,} parameters, layout {mesh.layout}, {mesh.device.type}, {model.precision}")
         note(self.launch.describe())
-        beta = learner.objective.beta
-        note(f"objective {data.objective}" + f", beta {beta}" * (beta is not None))
+        beta, teacher = learner.objective.beta, self.launch.task.teacher
+        taught = f", teacher {teacher.name}" if teacher else ""
+        note(f"objective {data.objective}" + f", beta {beta}" * (beta is not None) + taught)
+        if model.folder.names.new:
+            note("the model has no scoring head of its own, so one starts from random weights")
         kind = "targets" if model.traits.causal or model.traits.labels else "possible targets"
         for label, one in (("", data), ("held out: ", self.held_out)):
             if one is not None:

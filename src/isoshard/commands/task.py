@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 
+from isoshard.data.documents import Dataset
 from isoshard.errors import InputError
+from isoshard.mesh.layout import Layout
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.objectives.choice import choose_objective
+from isoshard.objectives.distill import require_teacher
 from isoshard.objectives.objective import Objective
 from isoshard.options import JobOptions
+from isoshard.planning.case import Workload
+from isoshard.planning.limits import require_layout
+from isoshard.planning.placement import DataSummary
 
 
 @dataclass(frozen=True)
@@ -17,9 +23,15 @@ class Task:
 
     @classmethod
     def of(
-        cls, folder: ModelFolder, options: JobOptions, name: str, label_names: tuple[str, ...] = ()
+        cls,
+        folder: ModelFolder,
+        teacher: ModelFolder | None,
+        options: JobOptions,
+        data: Dataset | None = None,
     ) -> "Task":
-        """The objective is called ``name``, and the data has the ``label_names``."""
+        """The ``data`` must have been prepared for ``asked_objective``. Without any, auto is sft."""
+        name = asked_objective(folder, options) if data is None else data.objective
+        name, label_names = "sft" if name == "auto" else name, () if data is None else data.label_names
         objective = choose_objective(name, options.beta, options.teacher)
         if objective.needs_causal_model and not folder.architecture.causal:
             raise InputError(f"{name} needs a causal language model, but {folder.name} is bidirectional")
@@ -30,12 +42,38 @@ class Task:
                 f"{name} needs a language model, but {folder.name} has a scoring head; "
                 "give --objective reward or classify"
             )
-        return cls(folder, objective)
+        return cls(folder, objective, teacher)
 
-    @classmethod
-    def without_data(cls, folder: ModelFolder, options: JobOptions) -> "Task":
-        name = asked_objective(folder, options)
-        return cls.of(folder, options, "sft" if name == "auto" else name)
+    def workload(
+        self,
+        documents: int,
+        length: int,
+        precision: str,
+        lora_rank: int | None,
+        is_training: bool = True,
+        data: DataSummary | None = None,
+        largest_row: int | None = None,
+    ) -> Workload:
+        """The ``largest_row`` is counted in documents of that ``length``. By default it is a made-up one."""
+        objective, teacher = self.objective, self.teacher.architecture if self.teacher else None
+        together = (largest_row or objective.made_up_documents) if objective.keeps_rows_whole else 1
+        arch = self.folder.architecture
+        return Workload(arch, documents, length, precision, is_training, lora_rank, data, teacher, together)
+
+
+def open_teacher(
+    student: ModelFolder, options: JobOptions, with_weights: bool = True, commit: str | None = None
+) -> ModelFolder | None:
+    """Return the ``--teacher``, if there is one. It must suit the student, and any layout that is given."""
+    if options.teacher is None:
+        return None
+    asked_objective(student, options)  # Another objective is refused before anything is downloaded.
+    teacher = ModelFolder.open(options.teacher, with_weights, commit)
+    require_teacher(student, teacher)
+    if options.layout != "auto":
+        layout = Layout.parse(options.layout)
+        require_layout(layout, student.architecture, options.interleave, teacher.architecture)
+    return teacher
 
 
 def asked_objective(folder: ModelFolder, options: JobOptions) -> str:

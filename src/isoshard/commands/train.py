@@ -16,7 +16,9 @@ from isoshard.engine.checkpoint.format import saved_steps
 from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.errors import InputError, RunError
+from isoshard.mesh.job import Job
 from isoshard.mesh.mesh import Mesh
+from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.stored import stored_tensors
 from isoshard.options import JobOptions, TrainOptions
 
@@ -35,7 +37,10 @@ def train(model: str, files: list[Path], job: JobOptions, options: TrainOptions,
     settings = dict(setting for setting in given.items() if setting not in _UNSETTLED.items())
     folder.require_same_run(settings)
     commit = record.commit if record and record.model == model else None
-    setup = Setup.prepare(model, files, job, reporter, held_out=options.eval_data, commit=commit)
+    teacher_commit = record.teacher_commit if record and record.teacher == job.teacher else None
+    setup = Setup.prepare(
+        model, files, job, reporter, held_out=options.eval_data, commit=commit, teacher_commit=teacher_commit
+    )
     source, objective = setup.launch.task.folder, setup.launch.task.objective
     if options.lr is None:
         options = replace(options, lr=_LR_FROM_SCRATCH if job.init == "random" else objective.lr)
@@ -111,7 +116,9 @@ def _train_rank(mesh: Mesh, run: Run, settings: Json) -> tuple[int, bool]:
 def _updated_record(run: Run, model: Model, settings: Json) -> RunRecord:
     """Check that the folder holds this run or none, and bring its record up to date, in memory only."""
     folder, job, source = run.folder, model.mesh.job, model.folder
-    weights = weights_hash(job.gather_objects(source.weights_digest(job.rank, job.size)))
+    weights = _weights_hash(source, job)
+    if teacher := run.setup.launch.task.teacher:
+        settings = settings | {"teacher": [teacher.fingerprint(), _weights_hash(teacher, job)]}
     found = folder.read_record(), saved_steps(folder.checkpoints), folder.model.exists()
     record, saved, has_model = job.gather_objects(found)[0]
     if record is None:
@@ -127,7 +134,14 @@ def _updated_record(run: Run, model: Model, settings: Json) -> RunRecord:
         raise InputError(f"{folder.path} has a trained model but no checkpoint to resume; give a new --out")
     # An earlier release recorded no --keep, but its checkpoints show it.
     keep = run.options.keep or record.keep or max(_DEFAULT_KEEP, len(saved))
+    if teacher:
+        record = replace(record, teacher=teacher.name, teacher_commit=teacher.commit)
     return replace(record, model=source.name, commit=source.commit, weights=weights, keep=keep)
+
+
+def _weights_hash(model: ModelFolder, job: Job) -> str:
+    """Each rank hashes a share of the tensors."""
+    return weights_hash(job.gather_objects(model.weights_digest(job.rank, job.size)))
 
 
 def _admit_changes(run: Run, record: RunRecord, settings: Json, done: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import kl_div
 
 from isoshard.commands.verdict import Outcome
 from isoshard.data.documents import IGNORED, Document
@@ -35,9 +36,9 @@ class TransformersModel:
         )
         self._model, self._path, self._arch, self._device = model.to(device).eval(), path, arch, device
 
-    def outcome(self, step: StepLoss) -> Outcome:
+    def outcome(self, step: StepLoss, teacher: "TransformersModel | None") -> Outcome:
         losses = []
-        for loss in self._losses(step):
+        for loss in self._losses(step, teacher):
             loss.backward()
             losses.append(loss.item())
         held = {name: x.grad.cpu() for name, x in self._model.named_parameters() if x.grad is not None}
@@ -53,7 +54,7 @@ class TransformersModel:
         labels = self._labels(document)
         return self._distributions(document).gather(1, labels[labels != IGNORED][:, None])[:, 0]
 
-    def _losses(self, step: StepLoss) -> Iterator[Tensor]:
+    def _losses(self, step: StepLoss, teacher: "TransformersModel | None") -> Iterator[Tensor]:
         """Yield each group's part of the loss."""
         if step.totals is not None:
             for group, totals in zip(step.groups, step.totals, strict=True):
@@ -61,7 +62,14 @@ class TransformersModel:
             return
         targets = sum(int((self._labels(document) != IGNORED).sum()) for (document,) in step.groups)
         for (document,) in step.groups:
-            yield -self.output(document).sum() / targets
+            yield (self._divergence(document, teacher) if teacher else -self.output(document).sum()) / targets
+
+    def _divergence(self, document: Document, teacher: "TransformersModel") -> Tensor:
+        """Sum KL(teacher, model) over the targets. The teacher's ids beyond the model's are padding."""
+        own = self._distributions(document)
+        with torch.no_grad():
+            taught = teacher._distributions(document)[:, : own.shape[1]].log_softmax(1)
+        return kl_div(own[:, : taught.shape[1]], taught, reduction="sum", log_target=True)
 
     def _distributions(self, document: Document) -> Tensor:
         """Return ``[targets, vocabulary]`` log-probabilities."""

@@ -15,7 +15,7 @@ from isoshard.commands.launch import Launch, open_model
 from isoshard.commands.learner import Learner
 from isoshard.commands.shrink import shrink
 from isoshard.commands.synthetic import made_up_rows, random_documents
-from isoshard.commands.task import Task, asked_objective
+from isoshard.commands.task import Task, asked_objective, open_teacher
 from isoshard.commands.transformers_step import TransformersModel
 from isoshard.commands.verdict import TOLERANCES, Outcome, Verdict, compare, errors, lone_mesh
 from isoshard.data.cache import piece_length, prepare
@@ -51,37 +51,53 @@ def verify_layout(model: str, files: list[Path], options: JobOptions) -> Report:
     if launched_ranks():
         raise InputError("verify starts its own ranks, on this machine; run it without torchrun")
     options = replace(options, precision="fp32" if options.precision == "auto" else options.precision)
-    original = open_model(model, replace(options, init="random"))
-    layout = Layout() if options.layout == "auto" else Layout.parse(options.layout)
-    room = host_memory() / (_BYTES_A_PARAMETER + 8 * layout.ranks / (layout.tp * layout.pp))
+    original, data = open_model(model, replace(options, init="random")), None
+    if files:
+        data = prepare(files, original, options.seq_len, objective=asked_objective(original, options))
     with tempfile.TemporaryDirectory() as scratch:
-        notes, size = [], original.architecture.parameters
-        if size <= room:
-            folder = open_model(model, options)
-        else:
-            folder = shrink(original, room, layout.pp * options.interleave, Path(scratch))
-            small = folder.architecture
-            notes.append(
-                f"The model's {size:,} parameters are too many for this machine, "
-                f"so it was shrunk: random weights, {len(small.layers)} layers, hidden size {small.hidden}, "
-                f"vocabulary {small.vocabulary}, the same head counts."
-            )
-        if files:
-            asked = asked_objective(original, options)
-            data = prepare(
-                files, original, options.seq_len, objective=asked, label_names=original.label_names
-            )
-            task = Task.of(folder, options, data.objective, data.label_names)
-            rows = _first_step(data, task, original, options.batch_tokens)
-        else:
-            task = Task.without_data(folder, options)
+        folder, teacher, notes = _models_that_fit(model, original, options, Path(scratch))
+        task = Task.of(folder, teacher, options, data)
+        if data is None:
             rows = _random_rows(task, original, options)
+        else:
+            rows = _first_step(data, task, original, options.batch_tokens)
         lengths = [len(document) for row in rows for document in row.documents]
         launch = Launch.plan(options, task, len(lengths), max(lengths))
         notes.append(f"One step of {len(lengths)} documents, {sum(lengths)} tokens, in {options.precision}.")
         return Report(
             notes, [_against_one_device(launch, rows), _against_transformers(launch, rows, Path(scratch))]
         )
+
+
+def _models_that_fit(
+    model: str, original: ModelFolder, options: JobOptions, scratch: Path
+) -> tuple[ModelFolder, ModelFolder | None, list[str]]:
+    """Return the model and any teacher, which has stored weights, with a note if they had to be shrunk."""
+    layout = Layout() if options.layout == "auto" else Layout.parse(options.layout)
+    room = host_memory() / (_BYTES_A_PARAMETER + 8 * layout.ranks / (layout.tp * layout.pp))
+    teacher, notes = open_teacher(original, options, with_weights=False), []
+    models = [original, teacher] if teacher else [original]
+    if (size := sum(one.architecture.parameters for one in models)) <= room:
+        folder, teacher = (
+            open_model(model, options),
+            open_teacher(original, options, options.init == "stored"),
+        )
+    else:
+        limits = room / len(models), layout.pp * options.interleave
+        folder = shrink(original, *limits, scratch)
+        small = folder.architecture
+        teacher = teacher and shrink(teacher, *limits, scratch / "small teacher", small.vocabulary)
+        shrunk = "the teacher and the model were" if teacher else "the model was"
+        notes.append(
+            f"{size:,} parameters are too many for this machine, so {shrunk} "
+            f"shrunk: random weights, {len(small.layers)} layers, hidden size {small.hidden}, "
+            f"vocabulary {small.vocabulary}, the same head counts."
+        )
+    if teacher and teacher.stored is None:  # By the student's seed, the two could be the same model.
+        random = Model(teacher, lone_mesh("cpu"), precision="fp32", seed=options.seed ^ 1)
+        random.export(scratch / "teacher", dtype="fp32")
+        teacher = ModelFolder.open(scratch / "teacher")
+    return folder, teacher, notes
 
 
 def _random_rows(task: Task, original: ModelFolder, options: JobOptions) -> list[Row]:
@@ -168,7 +184,8 @@ def _against_one_device(launch: Launch, rows: list[Row]) -> Verdict:
 
 def _against_transformers(launch: Launch, rows: list[Row], scratch: Path) -> Verdict:
     """Compare in fp32, and without dropout, the balancing loss or adapters, where Transformers differs."""
-    folder, objective, path = launch.task.folder, launch.task.objective, launch.task.folder.path
+    folder, objective, taught = launch.task.folder, launch.task.objective, launch.task.teacher
+    path = folder.path
     learner = _lone_learner(launch, precision="fp32")
     if folder.stored is None or folder.label_names:  # Some weights may be random.
         learner.model.export(path := scratch / "random", dtype="fp32")
@@ -179,5 +196,6 @@ def _against_transformers(launch: Launch, rows: list[Row], scratch: Path) -> Ver
         starting = _nearby_scores(
             objective, rows, lambda _: [list(map(theirs.output, x.documents)) for x in rows]
         )
-    expected = theirs.outcome(objective.step_loss(rows, starting))
+    teacher = TransformersModel(taught.path, taught.architecture, launch.device) if taught else None
+    expected = theirs.outcome(objective.step_loss(rows, starting), teacher)
     return compare("one device against Transformers", actual, expected, lambda _: TOLERANCES[torch.float32])
