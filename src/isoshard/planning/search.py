@@ -78,7 +78,8 @@ def ranked(work: Workload, ranks: int, hardware: Hardware, given: Strategy, coun
         found = predict(work, leanest, hardware)
         found = best_for(work, layout, hardware, given) if found.fits else found
         best = sorted([*best, found], key=lambda one: one.order)[:count]
-    return [prediction for prediction in best if prediction.fits] or best[:1]
+    # For a small model, the thriftiest options do not take the least memory.
+    return [found for found in best if found.fits] or [best_for(work, best[0].choice.layout, hardware, given)]
 
 
 def default_micro_tokens(layout: Layout, is_gpu: bool) -> int:
