@@ -31,7 +31,7 @@ def layouts(options: argparse.Namespace) -> None:
     common = f"--steps {STEPS} --batch-tokens {BATCH_TOKENS} --lr {LEARNING_RATE} --eval-every {EVAL_EVERY}"
     common += " --schedule constant --warmup 0"
     with tempfile.TemporaryDirectory() as scratch:
-        files = _split(options.chats.read_text().splitlines(), HELD_OUT_CHATS, Path(scratch))
+        files = split_rows(options.chats.read_text().splitlines(), HELD_OUT_CHATS, Path(scratch))
         runs = {"Transformers, bf16 autocast": _plain_loop(*files)}
         runs |= {variant: _train(SMOL, *files, f"{common} {variant}") for variant in variants}
     _report("convergence", "SmolLM2-135M-Instruct on chats", runs, options.plots)
@@ -46,13 +46,13 @@ def fp8(options: argparse.Namespace) -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "config.json").write_text(json.dumps(BYTE_LLAMA))
-        files = _split(rows, HELD_OUT_PIECES, Path(scratch))
+        files = split_rows(rows, HELD_OUT_PIECES, Path(scratch))
         variants = "--precision bf16", "--precision fp8", "--precision bf16 --seed 1"
         runs = {variant: _train(scratch, *files, f"{common} {variant}") for variant in variants}
     _report("fp8", "a 3M Llama from scratch, on the bytes of a text", runs, options.plots)
 
 
-def _split(rows: list[str], held_out: int, folder: Path) -> list[Path]:
+def split_rows(rows: list[str], held_out: int, folder: Path) -> list[Path]:
     files = {folder / "train.jsonl": rows[:-held_out], folder / "held-out.jsonl": rows[-held_out:]}
     for file, own in files.items():
         file.write_text("\n".join(own))

@@ -30,9 +30,12 @@ def timed(step, steps):
 
 
 def time_steps(step, job, result: Path) -> None:
-    seconds, losses = zip(*timed(step, job["steps"]), strict=True)
+    write_report(*zip(*timed(step, job["steps"]), strict=True), result)
+
+
+def write_report(seconds, losses, result: Path) -> None:
     peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    report = {"seconds": seconds, "loss": losses[-1], "peak_gib": peak_gib}
+    report = {"seconds": seconds, "losses": losses, "loss": losses[-1], "peak_gib": peak_gib}
     (result / f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(report))
 
 

@@ -1,0 +1,1 @@
+"""DPO, GRPO, reward models, distillation and classification, beside TRL."""
