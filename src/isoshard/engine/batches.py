@@ -15,7 +15,7 @@ from isoshard.kernels.upload import upload
 from isoshard.mesh.axis import Axis
 from isoshard.model.network import Traits
 from isoshard.objectives.examples import Example
-from isoshard.objectives.interface import GroupLoss, Objective
+from isoshard.objectives.interface import GroupLoss, MicroBatchLoss
 from isoshard.parallel.balancing.transfers import fair_quotas, transfers
 from isoshard.parallel.context.partition import TokenSpans, place
 from isoshard.parallel.parallelism import Parallelism
@@ -27,7 +27,7 @@ Groups = Mapping[int, list[Example]]  # The keys are the groups' numbers in thei
 
 
 class Step(NamedTuple):
-    objective: Objective
+    objective: MicroBatchLoss
     key: int | None  # Without it, dropout and the balancing loss are off.
     tokens: int
     targets: int

@@ -19,7 +19,7 @@ from isoshard.model.hf.tokenizer import MaskTokens
 from isoshard.model.network import Stage, Traits
 from isoshard.objectives.distill import distillation
 from isoshard.objectives.examples import to_example
-from isoshard.objectives.interface import GroupLoss, Objective
+from isoshard.objectives.interface import GroupLoss, MicroBatchLoss
 from isoshard.options import ModelOptions
 from isoshard.parallel.parallelism import Parallelism
 from isoshard.parallel.tokens import Tokens
@@ -208,7 +208,7 @@ def _teacher(loss: Loss) -> Teacher | None:
     return loss if isinstance(loss, Teacher) else None
 
 
-def _objective(loss: Loss, targets: int) -> Objective:
+def _objective(loss: Loss, targets: int) -> MicroBatchLoss:
     if isinstance(loss, Teacher):
         return distillation(targets)
     return (lambda x: x.sum_over_groups(loss)) if loss else lambda x: x.cross_entropy(1 / targets)

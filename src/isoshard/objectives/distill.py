@@ -3,12 +3,12 @@
 from isoshard.errors import InputError
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.model.hf.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
-from isoshard.objectives.interface import Objective
+from isoshard.objectives.interface import MicroBatchLoss
 
 _REMEDY = "give a teacher that has the model's tokenizer"
 
 
-def distillation(targets: int) -> Objective:
+def distillation(targets: int) -> MicroBatchLoss:
     """Return the objective of a step that has that many ``targets``."""
     return lambda predictions: predictions.divergence(1 / targets)
 

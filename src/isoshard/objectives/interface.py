@@ -23,4 +23,4 @@ class Predictions(Protocol):
         """Return the sum of ``loss`` over the micro-batch's groups, each of which it is given whole."""
 
 
-Objective = Callable[[Predictions], Tensor]
+MicroBatchLoss = Callable[[Predictions], Tensor]
