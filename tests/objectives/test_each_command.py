@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 from losses import logprobs_of, reference_figures, write_rows
-from oracle import config_only, load_reference, make_model
+from oracle import config_only, edit_config, load_reference, make_model
 from runs import OPTIONS, assert_same_run, edit_weight, metrics, record
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -129,7 +129,9 @@ def test_verify_shrinks_a_teacher_with_its_student(command, tmp_path, monkeypatc
 
 def test_auto_goes_by_a_models_scoring_head(command, tmp_path):
     scorer, data = make_model(tmp_path / "model", labels=1), write_rows(tmp_path / "rows.jsonl", "reward")
-    assert "objective reward" in command("eval", scorer, data)[1]
+    edit_config(scorer, id2label={"0": "helpful"}, label2id={"helpful": 0})
+    assert "objective reward" in command("train", scorer, data, "--out", tmp_path / "run")[1]
+    assert json.loads((tmp_path / "run/model/config.json").read_text())["id2label"] == {"0": "helpful"}
     assert "has a scoring head" in command("eval", scorer, data, "--objective", "dpo", status=2)[1]
 
 

@@ -30,12 +30,15 @@ class Task:
         data: Dataset | None = None,
     ) -> "Task":
         """The ``data`` must have been prepared for ``asked_objective``. Without any, auto is sft."""
-        name = asked_objective(folder, options) if data is None else data.objective
-        name, label_names = "sft" if name == "auto" else name, () if data is None else data.label_names
+        if data is None:
+            asked = asked_objective(folder, options)
+            name, label_names = "sft" if asked == "auto" else asked, folder.label_names
+        else:
+            name, label_names = data.objective, data.label_names or folder.label_names
         objective = choose_objective(name, options.beta, options.teacher)
         if objective.needs_causal_model and not folder.architecture.causal:
             raise InputError(f"{name} needs a causal language model, but {folder.name} is bidirectional")
-        if labels := objective.head_labels(label_names or folder.label_names):
+        if labels := objective.head_labels(label_names):
             folder = folder.with_scoring_head(labels)
         elif folder.label_names:
             raise InputError(

@@ -23,8 +23,8 @@ class Classification(Objective):
     def made_up_row(self, number: int, documents: list[Document]) -> Row:
         return Row(number, documents, [0], label=number % len(_MADE_UP_LABELS))
 
-    def head_labels(self, in_data: tuple[str, ...]) -> tuple[str, ...]:
-        return in_data or _MADE_UP_LABELS
+    def head_labels(self, known: tuple[str, ...]) -> tuple[str, ...]:
+        return known or _MADE_UP_LABELS
 
 
 def _totals(row: Row, scores: list[Tensor]) -> Mapping[str, Tensor]:

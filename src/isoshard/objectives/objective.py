@@ -51,8 +51,11 @@ class Objective(ABC):
         """Return a row for the commands that have no data. Each document is a completion."""
         return Row(number, documents, list(range(len(documents))))
 
-    def head_labels(self, in_data: tuple[str, ...]) -> tuple[str, ...]:
-        """Name the outputs of the scoring head that the model needs, which is none for a language model."""
+    def head_labels(self, known: tuple[str, ...]) -> tuple[str, ...]:
+        """Name the outputs of the scoring head that is needed, given the data's or the model's own names.
+
+        A language model needs none.
+        """
         return ()
 
     @property

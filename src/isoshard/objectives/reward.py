@@ -21,8 +21,8 @@ class Reward(Objective):
         totals = [partial(_totals, row.margin) for row in rows]
         return StepLoss([_last_documents(row) for row in rows], totals, pair_counts(rows))
 
-    def head_labels(self, in_data: tuple[str, ...]) -> tuple[str, ...]:
-        return ("LABEL_0",)  # Transformers gives a lone output this name.
+    def head_labels(self, known: tuple[str, ...]) -> tuple[str, ...]:
+        return known if len(known) == 1 else ("LABEL_0",)  # Transformers gives a lone output this name.
 
 
 def _last_documents(row: Row) -> list[Document]:
