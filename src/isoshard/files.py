@@ -7,8 +7,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from isoshard.errors import RunError
+
+Json = dict[str, Any]
 
 
 def is_used(path: Path) -> bool:

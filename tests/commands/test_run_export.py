@@ -7,7 +7,15 @@ import signal
 import pytest
 import torch
 from oracle import edit_config, load_reference, make_model, reference_loss
-from runs import DOCUMENTS, assert_same_run, assert_same_weights, before_step, contents, metrics
+from runs import (
+    DOCUMENTS,
+    assert_same_run,
+    assert_same_weights,
+    before_step,
+    contents,
+    metrics,
+    write_documents,
+)
 from safetensors.torch import load_file, save_file
 from tokenizer import VOCABULARY, add_tokenizer
 
@@ -124,3 +132,27 @@ def test_a_base_model_tuned_on_chats_stops_at_the_turns_end(cli, train, tmp_path
     assert cli("export", tmp_path / "run", tmp_path / "out")[0] == 0
     for folder in (tmp_path / "run" / "model", tmp_path / "out"):
         assert load_reference(folder).generation_config.eos_token_id == [90, end]
+
+
+def test_a_wide_export_is_scored_with_its_small_updates(cli, inputs, tmp_path):
+    source = make_model(tmp_path / "source", "llama", torch.bfloat16)
+    options = "--precision", "bf16", "--steps", 1, "--eval-data", inputs[1], "--lr", 1e-4, "--device", "cpu"
+    for dtype in ("bf16", "fp32"):
+        arguments = "--out", tmp_path / dtype, "--export-dtype", dtype, "--layout", "dp=1"
+        assert cli("train", source, inputs[1], *arguments, *options)[0] == 0
+    assert metrics(tmp_path / "fp32")[-1]["eval_loss"] == metrics(tmp_path / "bf16")[-1]["eval_loss"]
+    assert not list((tmp_path / "fp32").glob(".*.partial"))
+
+
+def test_a_finished_run_scores_new_held_out_data(train, inputs, tmp_path):
+    other = write_documents(tmp_path / "other.jsonl", DOCUMENTS[:2])
+    assert [train(2, "--eval-data", data)[0] for data in (inputs[1], other)] == [0, 0]
+    expected = reference_loss(load_reference(tmp_path / "run" / "model"), DOCUMENTS[:2]).item()
+    assert metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(expected, rel=1e-7)
+
+
+def test_a_head_for_several_labels_at_once_is_refused(cli, tmp_path):
+    edit_config(model := make_model(tmp_path / "model", labels=3), problem_type="multi_label_classification")
+    (tmp_path / "data.jsonl").write_text('{"input_ids": [3, 4], "label": 1}')
+    status, _, stderr = cli("train", model, tmp_path / "data.jsonl", "--out", tmp_path / "run")
+    assert (status, "multi_label_classification" in stderr) == (2, True)

@@ -61,3 +61,21 @@ def test_only_the_running_layer_and_the_next_are_whole(on_ranks):
 def test_options_that_it_cannot_honour_are_refused(on_ranks):
     with pytest.raises(isoshard.InputError, match="neither recompute nor LoRA"):
         on_ranks(custom, "dp=1", recompute="full")
+
+
+def test_ranks_that_call_different_layers_are_refused(on_ranks):
+    class Either(torch.nn.Module):
+        def __init__(self, layers, rank):
+            super().__init__()
+            self.embed, self.head, self.rank = layers.embedding("embed"), layers.head("head"), rank
+            self.norms = torch.nn.ModuleList(layers.norm(name) for name in "abc")
+
+        def forward(self, tokens):
+            return self.head(self.norms[self.rank % 2](self.embed(tokens), tokens), tokens)
+
+    def step(mesh):
+        model = isoshard.CustomModel(lambda layers: Either(layers, mesh.rank), mesh, vocabulary=97, hidden=10)
+        return model.backward(DOCUMENTS)
+
+    with pytest.raises(isoshard.InputError, match="same layers"):
+        on_ranks(step, "fsdp=2")

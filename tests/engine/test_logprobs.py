@@ -4,7 +4,15 @@ from unittest import mock
 
 import pytest
 import torch
-from oracle import AtLeast, as_stored, assert_steps_match, load_reference, make_documents, make_model
+from oracle import (
+    AtLeast,
+    as_stored,
+    assert_steps_match,
+    load_reference,
+    make_documents,
+    make_model,
+    reference_loss,
+)
 
 import isoshard
 from isoshard import Document
@@ -74,3 +82,15 @@ def test_a_stock_model_takes_the_same_loss(on_ranks, tmp_path):
 def test_groups_need_a_loss(tmp_path):
     with pytest.raises(isoshard.InputError, match="need a loss"):
         isoshard.run(lambda mesh: isoshard.Model(make_model(tmp_path), mesh).backward(GROUPS), "dp=1")
+
+
+def test_a_stock_models_own_dropout_is_off_where_ours_is(on_ranks, tmp_path):
+    def losses(mesh, model):
+        split = isoshard.ContextParallel(model, mesh)
+        return split.evaluate(DOCUMENTS), split.backward(DOCUMENTS, dropout=False), split.backward(DOCUMENTS)
+
+    model = load_reference(make_model(tmp_path, "gpt2", dropout=0.5))
+    expected = reference_loss(model, DOCUMENTS).item()
+    *plain, dropped = on_ranks(losses, "cp=1", model.train())[0]
+    assert plain == pytest.approx([expected] * 2, rel=1e-6)
+    assert dropped != pytest.approx(expected, rel=1e-3)

@@ -5,13 +5,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from isoshard.commands.charts import TensorBoardLog, plot
 from isoshard.commands.run_folder import RunFolder
-from isoshard.files import replace_file
-
-Json = dict[str, Any]
+from isoshard.files import Json, replace_file
 
 
 class Metrics:

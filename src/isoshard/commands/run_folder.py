@@ -10,11 +10,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from isoshard.commands.run_record import Json, RunRecord, going_on
+from isoshard.commands.run_record import RunRecord, going_on
 from isoshard.data.formats.rows import LOCK_FILE
 from isoshard.engine.checkpoint.format import checkpoint_path, saved_steps
 from isoshard.errors import InputError
-from isoshard.files import appearing_whole, replace_file, scratch_path
+from isoshard.files import Json, appearing_whole, replace_file, scratch_path
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.hf.export import STAMP_FILE
 from isoshard.model.hf.folder import ModelFolder

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from isoshard.errors import InputError
-from isoshard.files import replace_file
+from isoshard.files import Json, replace_file
 from isoshard.model.hf.folder import ModelFolder
 
 FORMAT = 1
 _RATES = ("--lr", "--min-lr")
-
-Json = dict[str, Any]
 
 
 def weights_hash(digests: list[int]) -> str:
@@ -27,7 +25,7 @@ def going_on(run: Path) -> str:
 
 @dataclass
 class RunRecord:
-    """The keys of ``run.json``. A record from an earlier release has only the first two."""
+    """These are the keys of ``run.json``. A record from an earlier release has only the first two."""
 
     settings: Json  # These are the recorded options by flag, and the hashes of the "model" and the "data".
     model: str = ""  # This is the model's name on the hub, or where it last lay.
@@ -37,6 +35,7 @@ class RunRecord:
     teacher_commit: str | None = None
     keep: int | None = None
     not_finite: Json | None = None  # This has the ``step`` that last was not finite, and its ``rows``.
+    evaluated: list[Any] | None = None  # This step's export was scored, on the held-out data of this digest.
     skipped_steps: list[int] = field(default_factory=list)
     rate_changes: list[Json] = field(default_factory=list)
 

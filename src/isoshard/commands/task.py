@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from isoshard.data.documents import Dataset
 from isoshard.errors import InputError
 from isoshard.mesh.layout import Layout
+from isoshard.model.hf.end_tokens import read_json
 from isoshard.model.hf.folder import ModelFolder
 from isoshard.objectives.choice import choose_objective
 from isoshard.objectives.distill import require_teacher
@@ -39,6 +40,7 @@ class Task:
         if objective.needs_causal_model and not folder.architecture.causal:
             raise InputError(f"{name} needs a causal language model, but {folder.name} is bidirectional")
         if labels := objective.head_labels(label_names):
+            _require_single_label(folder)
             folder = folder.with_scoring_head(labels)
         elif folder.label_names:
             raise InputError(
@@ -62,6 +64,15 @@ class Task:
         together = (largest_row or objective.made_up_documents) if objective.keeps_rows_whole else 1
         arch = self.folder.architecture
         return Workload(arch, documents, length, precision, is_training, lora_rank, data, teacher, together)
+
+
+def _require_single_label(folder: ModelFolder) -> None:
+    kind = read_json(folder.path / "config.json").get("problem_type")
+    if len(folder.label_names) > 1 and kind not in (None, "single_label_classification"):
+        raise InputError(
+            f"{folder.name} has a head for {kind}, but classify learns one label for each row; "
+            "give it a loss of your own in Python, or remove problem_type from its config"
+        )
 
 
 def open_teacher(

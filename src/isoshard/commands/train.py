@@ -1,13 +1,16 @@
 """``isoshard train``: a whole run, from its start or from its newest checkpoint."""
 
 import gc
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from isoshard.commands.metrics import Metrics
 from isoshard.commands.run_folder import RunFolder, read_stamp, stamp_if_unstamped
-from isoshard.commands.run_record import Json, RunRecord, weights_hash
+from isoshard.commands.run_record import RunRecord, weights_hash
 from isoshard.commands.setup import Reporter, Setup
 from isoshard.commands.stop import StoppedError, StopRequest
 from isoshard.commands.train_loop import DivergedError, Run, RunData, TrainingLoop
@@ -16,6 +19,7 @@ from isoshard.engine.checkpoint.format import saved_steps
 from isoshard.engine.model import Model
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.errors import InputError, RunError
+from isoshard.files import Json, scratch_path
 from isoshard.mesh.job import Job
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.hf.folder import ModelFolder
@@ -105,9 +109,11 @@ def _train_rank(mesh: Mesh, run: Run, settings: Json) -> tuple[int, bool]:
         is_finished = model.step == run.steps
         if is_finished:
             _export(run, model, has_trained=model.step > first_step)
-            if loop.lacks_evaluation():
+            held_out = run.setup.held_out
+            if held_out is not None and record.evaluated != (wanted := [model.step, held_out.digest]):
                 _load_export(model, folder)
-                is_finished = loop.evaluate()
+                if (is_finished := loop.evaluate()) and mesh.rank == 0:
+                    folder.write_record(replace(record, evaluated=wanted))
         if metrics:
             metrics.plot(learner.objective.figures)
     return model.step, is_finished
@@ -169,9 +175,18 @@ def _begin(run: Run, record: RunRecord, model: Model, planned_steps: int) -> Met
 
 def _load_export(model: Model, folder: RunFolder) -> None:
     """Give the ranks the weights as they were exported. The exact ones are safe in their checkpoint."""
-    exported = replace(model.folder, stored=stored_tensors(folder.model, model.folder.architecture))
+    stored = stored_tensors(folder.model, model.folder.architecture)
+    scratch = scratch_path(folder.model, "in-bf16")
+    if model.state.dtype is torch.bfloat16 and any(x.dtype is not torch.bfloat16 for x in stored.values()):
+        # Loading would round to the nearest bf16, and so undo the small updates that the export has kept.
+        model.export(scratch, dtype="bf16", replace=True)
+        stored = stored_tensors(scratch, model.folder.architecture)
+    exported = replace(model.folder, stored=stored)
     exported.require_tensors({name: model.state.shapes[name] for name in model.whole.names()})
     model.load_weights(exported)
+    model.mesh.job.gather_objects(None)
+    if model.mesh.rank == 0:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _export(run: Run, model: Model, has_trained: bool) -> None:

@@ -12,7 +12,7 @@ from isoshard.commands.evaluate import list_rows, means_over, places_of
 from isoshard.commands.learner import Learner
 from isoshard.commands.metrics import Metrics
 from isoshard.commands.run_folder import RunFolder
-from isoshard.commands.run_record import Json, RunRecord
+from isoshard.commands.run_record import RunRecord
 from isoshard.commands.scored_data import ScoredData
 from isoshard.commands.setup import Setup
 from isoshard.commands.stop import StoppedError, StopRequest
@@ -21,6 +21,7 @@ from isoshard.engine.checkpoint.checkpoints import Checkpoints
 from isoshard.engine.checkpoint.format import saved_steps
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.errors import NotFiniteError, RunError
+from isoshard.files import Json
 from isoshard.mesh.machine import peak_memory_mib
 from isoshard.options import TrainOptions
 
@@ -119,12 +120,6 @@ class TrainingLoop:
                     self._save()
         self._save()
 
-    def lacks_evaluation(self) -> bool:
-        """Tell whether there is held-out data, and this step has no loss on it yet."""
-        if self._run.setup.held_out is None:
-            return False
-        return not self._largest(bool(self._metrics and self._metrics.has(self._model.step, "eval_loss")))[0]
-
     def evaluate(self) -> bool:
         """Add the held-out figures to this step's line. Return False if a request to stop came first."""
         run, model, held_out = self._run, self._model, self._data.held_out
@@ -150,7 +145,9 @@ class TrainingLoop:
     def _evaluate_if_due(self) -> bool:
         """Return False if a request to stop interrupted an evaluation."""
         step, every = self._model.step, self._run.options.eval_every
-        if not (step and every and step % every == 0 and self.lacks_evaluation()):
+        if not (step and every and step % every == 0):
+            return True
+        if self._largest(bool(self._metrics and self._metrics.has(step, "eval_loss")))[0]:
             return True
         if not self._has_evaluated:  # If memory is to run out in an evaluation, it will in the first.
             self._save()

@@ -41,7 +41,7 @@ class CustomModel(Model):
             raise InputError("a custom model takes neither recompute nor LoRA; see isoshard.recompute")
         parallelism = Parallelism(mesh, given, hidden)
         layers = Layers(parallelism, vocabulary, causal)
-        stage = CustomStage(build(layers), layers, parallelism.is_sharded)
+        stage = CustomStage(build(layers), layers, parallelism)
         stored = None if weights is None else {tensor.key: tensor for tensor in list_tensors(Path(weights))}
         self._start(
             [stage], layers.traits(), parallelism, given, WeightSource(name=str(weights), stored=stored)

@@ -1,12 +1,15 @@
 """``ContextParallel``: the engine's way in for a Transformers decoder that keeps its own parameters."""
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from isoshard.engine.engine import Engine
+from isoshard.engine.batches import Groups
+from isoshard.engine.engine import Batch, Engine, Loss
 from isoshard.errors import InputError
 from isoshard.mesh.mesh import Mesh
 from isoshard.model.stock import StockStage, our_attention
@@ -30,6 +33,29 @@ class ContextParallel(Engine):
         parallelism = Parallelism(mesh, options, model.get_input_embeddings().embedding_dim)
         self.model, stage = model, StockStage(model, parallelism)
         super().__init__([stage], stage.traits, parallelism, _ParameterGradients(model, mesh), options)
+
+    def start_backward(
+        self, batch: Batch, loss: Loss = None, *, dropout: bool = True
+    ) -> Callable[[], float | None]:
+        # The other modules stay in training mode, which gradient checkpointing depends on.
+        with _out_of_training(x for x in self.model.modules() if isinstance(x, nn.Dropout) and not dropout):
+            return super().start_backward(batch, loss, dropout=dropout)
+
+    def _forward(self, groups: Groups, loss: Loss) -> Tensor:
+        with _out_of_training(self.model.modules()):
+            return super()._forward(groups, loss)
+
+
+@contextmanager
+def _out_of_training(modules: Iterable[nn.Module]) -> Iterator[None]:
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 class _ParameterGradients:

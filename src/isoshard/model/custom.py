@@ -109,14 +109,19 @@ class CustomStage(Stage):
 
     is_sequential = False
 
-    def __init__(self, module: nn.Module, layers: Layers, is_sharded: bool) -> None:
+    def __init__(self, module: nn.Module, layers: Layers, parallelism: Parallelism) -> None:
         super().__init__()
         for name, _ in module.named_parameters():
             raise InputError(
                 f"{name} is a plain parameter, which no layout would split or train; use the layers"
             )
         self.module, inside = module, set(module.modules())
-        self._units = [layer for layer in layers.made if layer in inside] if is_sharded else [module]
+        self._units = (
+            [layer for layer in layers.made if layer in inside] if parallelism.is_sharded else [module]
+        )
+        self._mesh, self._calls = parallelism.mesh, list[int]()
+        for number, unit in enumerate(self._units if parallelism.is_sharded else ()):
+            unit.register_forward_pre_hook(lambda *_, number=number: self._calls.append(number))
 
     def units(self) -> list[nn.Module]:
         return self._units
@@ -124,4 +129,12 @@ class CustomStage(Stage):
     def forward(self, x: Tensor | None, tokens: Tokens) -> Tensor:
         """Map the tokens to the loss. The module's head gives the sum, of which the step wants the mean."""
         targets = tokens.step_targets
-        return self.module(replace(tokens, loss=lambda logits: tokens.loss(logits) * targets)) / targets
+        self._calls.clear()
+        summed = self.module(replace(tokens, loss=lambda logits: tokens.loss(logits) * targets))
+        # Ranks that called different layers of one size would have gathered each other's shards.
+        if (
+            self._calls
+            and len(set(map(tuple, self._mesh.world.gather_integers([hash(tuple(self._calls))])))) > 1
+        ):
+            raise InputError("under sharding every rank must call the same layers in the same order; use dp")
+        return summed / targets

@@ -25,7 +25,6 @@ from isoshard.engine.checkpoint.format import (
     MANIFEST,
     Checkpoint,
     DamagedError,
-    Json,
     checkpoint_path,
     describe_file,
     describe_tensors,
@@ -37,7 +36,7 @@ from isoshard.engine.checkpoint.format import (
 from isoshard.engine.optim.optimizer import Optimizer
 from isoshard.engine.state.bucket import Bucket
 from isoshard.errors import InputError, NotFiniteError, PeerLostError, RunError
-from isoshard.files import commit, scratch_path, writing
+from isoshard.files import Json, commit, scratch_path, writing
 from isoshard.mesh.workspace import Workspace
 from isoshard.model.hf.safetensors import CODES, Entry, write_safetensors
 from isoshard.options import at_least

@@ -8,12 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from isoshard.errors import InputError
+from isoshard.files import Json
 from isoshard.mesh.machine import cores
 from isoshard.model.hf.safetensors import CODES
 from isoshard.model.hf.stored import DTYPES, Stored, list_tensors
@@ -22,8 +22,6 @@ from isoshard.parallel.weights import Region, as_slices
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-
-Json = dict[str, Any]
 
 
 class DamagedError(InputError):
