@@ -68,10 +68,10 @@ def test_ranks_that_call_different_layers_are_refused(on_ranks):
         def __init__(self, layers, rank):
             super().__init__()
             self.embed, self.head, self.rank = layers.embedding("embed"), layers.head("head"), rank
-            self.norms = torch.nn.ModuleList(layers.norm(name) for name in "abc")
+            self.norms = torch.nn.ModuleList(layers.norm(name) for name in "abcd")
 
         def forward(self, tokens):
-            return self.head(self.norms[self.rank % 2](self.embed(tokens), tokens), tokens)
+            return self.head(self.norms[1 + self.rank](self.embed(tokens), tokens), tokens)
 
     def step(mesh):
         model = isoshard.CustomModel(lambda layers: Either(layers, mesh.rank), mesh, vocabulary=97, hidden=10)
