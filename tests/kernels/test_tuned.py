@@ -67,7 +67,7 @@ def test_each_model_keeps_its_own_kernels_whatever_runs_meanwhile(tmp_path):
             plain.backward(DOCUMENTS)
             counts.append(compiled.call_count - before)
 
-        tuned.module[0].register_forward_hook(run_plain)
+        tuned.stages[0].register_forward_hook(run_plain)
         with mock.patch("isoshard.kernels.fusion._compiled", side_effect=lambda f: f) as compiled:
             tuned.backward(DOCUMENTS)
         return counts, {call.args[0].__name__ for call in compiled.call_args_list}

@@ -37,6 +37,10 @@ def test_varying_lengths_do_not_fill_memory_with_kernels():
     script = """
         import os, torch, isoshard
 
+        # The suite's own ranks may be running, and this process inherits their settings.
+        for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.pop(name, None)
+
         def resident_mib():
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
 

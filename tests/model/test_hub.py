@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 from huggingface_hub import file_download
-from huggingface_hub.utils import are_progress_bars_disabled
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from oracle import make_model
 from runs import DOCUMENTS, OPTIONS, contents, edit_weight, record, write_documents
 
@@ -65,6 +65,7 @@ def test_a_dropped_download_is_retried_and_then_told_in_one_line(cli, hub, caplo
 
 def test_only_weights_that_are_not_cached_show_progress(hub, monkeypatch):
     monkeypatch.setattr(sys, "stderr", mock.Mock(isatty=lambda: True))
+    enable_progress_bars()  # An earlier test may have had Transformers turn them off.
     ModelFolder.open("some/model")
     assert hub.bars == 1
     ModelFolder.open("some/model")

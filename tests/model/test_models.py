@@ -72,7 +72,7 @@ def test_rotary_settings(on_ranks, tmp_path, rotary, old_spelling):
     ("settings", "named"),
     [
         ({"model_type": "mamba"}, "model_type='mamba'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "architectures"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
         ({"attention_dropout": 1.0}, "attention_dropout is 1.0"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),

@@ -1,6 +1,7 @@
 """The starting model's scores: worked out once, kept with the run, and needing no second model."""
 
 import gc
+import json
 import math
 import signal
 import subprocess
@@ -122,8 +123,10 @@ def test_a_killed_run_goes_on_with_the_same_scores_on_another_layout(train, mode
         contents(run / "starting_scores"),
         len((run / "metrics.jsonl").read_bytes().splitlines()) + 3,
     )
-    notes = train(steps, "--layout", "tp=2,pp=2")
-    assert ("resuming after step" in notes, contents(run / "starting_scores")) == (True, scores)
+    first_line = (run / "metrics.jsonl").read_text().splitlines()[0]
+    train(steps, "--layout", "tp=2,pp=2")
+    # The line has the step's seconds, so it would differ if the run had begun again.
+    assert (metrics(run)[0], contents(run / "starting_scores")) == (json.loads(first_line), scores)
     train(steps, out="unbroken")
     assert_same_run(run, tmp_path / "unbroken")
 
