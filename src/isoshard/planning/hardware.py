@@ -117,8 +117,8 @@ def _measured(device: str, name: str, precision: str) -> tuple[float, float]:
             a = torch.ones(side, side, dtype=PRECISIONS[precision], device=device)
             x = torch.ones(2, 1 << 22, device=device)
             known[key] = [
-                2 * side**3 / _best(lambda: matmul(a, a)),
-                x.nbytes / _best(lambda: x[0].copy_(x[1])),
+                2 * side**3 / _best(lambda: matmul(a, a), device),
+                x.nbytes / _best(lambda: x[0].copy_(x[1]), device),
             ]
         finally:
             torch.set_num_threads(threads)
@@ -128,10 +128,12 @@ def _measured(device: str, name: str, precision: str) -> tuple[float, float]:
     return known[key][0], known[key][1]
 
 
-def _best(work: Callable[[], torch.Tensor]) -> float:
+def _best(work: Callable[[], torch.Tensor], device: str) -> float:
+    # The result is cached for good, so it must not count the time that other programs took from this core.
+    clock = time.thread_time if device == "cpu" else time.perf_counter
     seconds: list[float] = []
     while len(seconds) < 2 or (sum(seconds) < 0.1 and len(seconds) < 20):
-        started = time.perf_counter()
+        started = clock()
         work().view(-1)[0].item()  # This waits for the device.
-        seconds.append(time.perf_counter() - started)
+        seconds.append(clock() - started)
     return min(seconds)
