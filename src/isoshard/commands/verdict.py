@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from isoshard.errors import InputError
-from isoshard.mesh.job import Job
 from isoshard.mesh.launch.run import run
 from isoshard.mesh.layout import Layout
 from isoshard.mesh.machine import choose_device
@@ -95,8 +94,7 @@ def verify(
 
 
 def lone_mesh(device: str | None) -> Mesh:
-    """One device, also inside a job of several."""
-    return Mesh(Layout(), Job(torch.device(choose_device(device))))
+    return Mesh.alone(torch.device(choose_device(device)))
 
 
 def compare(title: str, actual: Outcome, expected: Outcome, allowed: Callable[[str], float]) -> Verdict:

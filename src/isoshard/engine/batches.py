@@ -65,7 +65,8 @@ def to_tokens(groups: Groups, step: Step, traits: Traits, parallelism: Paralleli
     fair = fair_quotas(counts) if traits.moves_targets else counts
     evened = (_evened(peers, counts[:, [i]], fair[:, [i]], own) for i, peers in enumerate(predicting))
     arriving, moves = zip(*evened, strict=True)
-    places = np.cumsum(answers != IGNORED)[np.concatenate(arriving)] - 1
+    targets = np.concatenate(arriving)
+    places = np.cumsum(answers != IGNORED)[targets] - 1
     return Tokens(
         ids=on_device(ids[_joined([peers[own] for peers in by_holder])]),
         rows=Rows(list(map(len, held[own]))),
@@ -74,7 +75,7 @@ def to_tokens(groups: Groups, step: Step, traits: Traits, parallelism: Paralleli
         ring_spans=ring_spans,
         target_rows=on_device(np.flatnonzero(answers[by_holder[holder][own]] != IGNORED)),
         target_moves=moves[holder],
-        target_ids=on_device(answers[np.concatenate(arriving)]),
+        target_ids=on_device(answers[targets]),
         target_sizes=list(map(len, arriving)),
         loss=lambda logits: step.objective(_Predictions(logits, groups, places, mesh.context)),
         step_key=step.key,

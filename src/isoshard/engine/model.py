@@ -77,8 +77,8 @@ class Model(Engine):
             )
         trained_tokens = mesh.job.gather_objects(trained_tokens)[0]
         parallelism = Parallelism(mesh, given, arch.hidden, trained_tokens, arch.head_modules)
-        self.placement = stage_layers(arch, self.data, mesh.pp.size, given.interleave)
-        stages = [BlockStage(arch, parallelism, x) for x in self.placement[mesh.pp.rank :: mesh.pp.size]]
+        placement = stage_layers(arch, self.data, mesh.pp.size, given.interleave)
+        stages = [BlockStage(arch, parallelism, x) for x in placement[mesh.pp.rank :: mesh.pp.size]]
         self._start(stages, arch.traits, parallelism, given, self.folder, self.folder.mask_tokens)
 
     def _start(

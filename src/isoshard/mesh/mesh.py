@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from isoshard.errors import InputError
 from isoshard.mesh.axis import Axis
 from isoshard.mesh.job import Job
@@ -38,6 +40,7 @@ class Mesh:
     def __repr__(self) -> str:
         return f"Mesh({self.layout}, rank {self.rank} on {self.device})"
 
-    def alone(self) -> "Mesh":
-        """Return a mesh of only this rank's device."""
-        return Mesh(Layout(), Job(self.device))
+    @classmethod
+    def alone(cls, device: torch.device) -> "Mesh":
+        """Return a mesh of one device, also inside a job of several."""
+        return cls(Layout(), Job(device))

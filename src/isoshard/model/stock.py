@@ -89,7 +89,7 @@ class StockStage(Stage):
         was_training = model.training
         ids = (positions * 7 + 3) % config.vocab_size
         order = positions * 5 % _PROBE_TOKENS
-        context, windows = Context([_PROBE_TOKENS], self._mesh.alone()), []
+        context, windows = Context([_PROBE_TOKENS], self._mesh.alone(device)), []
 
         def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, *_: float) -> Tensor:
             windows.append(window)
